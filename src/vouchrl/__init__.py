@@ -1,0 +1,24 @@
+"""RL post-training you can check."""
+
+from typing import TYPE_CHECKING, Any
+
+from vouchrl.core.episode import Episode
+from vouchrl.core.errors import CheckFailed, Fault, InputError, Stopped, VouchError
+
+if TYPE_CHECKING:
+    from vouchrl.train.trainer import GRPOTrainer
+
+__version__ = "0.1.0"
+__all__ = ["CheckFailed", "Episode", "Fault", "GRPOTrainer", "InputError", "Stopped", "VouchError", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    # The trainer imports torch, which takes seconds and which most of the package does without.
+    if name == "GRPOTrainer":
+        from vouchrl.train.compat import require_supported
+
+        require_supported()
+        from vouchrl.train.trainer import GRPOTrainer
+
+        return GRPOTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

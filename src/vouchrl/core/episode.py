@@ -1,0 +1,108 @@
+"""An episode, and the two parties that fill it in: an environment and a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Tool = dict[str, Any]
+End = Literal["done", "max_turns", "context", "refused"]
+Score = float | None
+"""A number, or None for "not applicable". A fault is an exception, never a score."""
+
+
+@dataclass
+class Episode:
+    """One sample of one task, from prompt to score."""
+
+    batch: int
+    """The number of the generation batch, counted from 0."""
+    group: int
+    sample: int
+    seed: int
+    """The seed of its sampling."""
+    task: int | None = None
+    """A row of the data, or the seed that the server is reset with."""
+    held_out: bool = False
+    scenario: str | None = None
+    """What a curriculum chose for its group."""
+
+    reset: dict[str, Any] = field(default_factory=dict)
+    prompt: Prompt = ""
+    messages: list[Message] = field(default_factory=list)
+    """What followed the prompt: the policy's replies and the environment's answers."""
+
+    prompt_ids: list[int] = field(default_factory=list)
+    completion_ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    """For each completion token, 1 if the policy sampled it and 0 if the environment wrote it."""
+    logprobs: list[float] | None = None
+    """The sampler's, for each completion token (0 where masked), if it gave any."""
+    entropies: list[float] | None = None
+
+    actions: list[dict[str, Any] | None] = field(default_factory=list)
+    """For each turn, the action sent to the server, or None where the reply was not one."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    end: End = "done"
+    advantage: float | None = None
+    columns: dict[str, Any] | None = None
+    """What a script's graders were given beside it, where that differs from the episode before."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.batch}/{self.group}/{self.sample}"
+
+    @property
+    def answer(self) -> str:
+        """All that the policy said, for telling whether two episodes gave the same answer."""
+        replies = [message for message in self.messages if message.get("role") == "assistant"]
+        return " | ".join(str(reply.get("tool_calls") or reply.get("content", "")).strip() for reply in replies)
+
+    def reward(self, weights: Sequence[float]) -> Score:
+        """The weighted sum of the scores that apply, or None if none does."""
+        terms = [score * w for score, w in zip(self.scores.values(), weights, strict=True) if score is not None]
+        return sum(terms) if terms else None
+
+    def restart(self) -> None:
+        """Forget all that was played, so that the episode can be played again from its seeds."""
+        place = (self.batch, self.group, self.sample, self.seed, self.task, self.held_out, self.scenario)
+        vars(self).update(vars(Episode(*place)))
+
+
+class Policy(Protocol):
+    """Turns messages into tokens and back, and keeps both on the episode."""
+
+    def can_call_tools(self) -> bool: ...
+
+    def begin(self, episode: Episode, prompt: Prompt, tools: list[Tool] | None = None) -> None: ...
+
+    def reply(self, episodes: Sequence[Episode]) -> None:
+        """Add one assistant message to each episode."""
+
+    def observe(self, episode: Episode, message: Message) -> bool:
+        """Add the environment's message, unless that would leave no room to reply."""
+
+
+class Environment(Protocol):
+    """Poses tasks and scores what a policy does with them."""
+
+    @property
+    def reward_names(self) -> list[str]: ...
+
+    @property
+    def conversational(self) -> bool:
+        """Whether prompts are messages, as opposed to text to continue."""
+
+    @property
+    def training_tasks(self) -> int | None:
+        """How many there are, or None where each seed is a task."""
+
+    @property
+    def held_out_tasks(self) -> int: ...
+
+    def constant_answers(self) -> list[str]:
+        """Replies worth trying on every task alike, as a floor for what learning has to beat."""
+
+    def play(self, episodes: Sequence[Episode], policy: Policy) -> None:
+        """Play every episode to its end and score it, or raise `Fault`."""

@@ -1,0 +1,78 @@
+"""Our errors. Each carries the exit code that the command line gives for it."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class VouchError(Exception):
+    """The root of every error that vouchrl raises on purpose."""
+
+    exit_code = 3
+
+
+class CheckFailed(VouchError):
+    """Something was checked and found wrong."""
+
+    exit_code = 1
+
+
+class InputError(VouchError, ValueError):
+    """A recipe, file, name or setting cannot be used as given."""
+
+    exit_code = 2
+
+
+class Fault(VouchError, RuntimeError):
+    """A server or grader failed. It says nothing about the policy, so it is never a reward."""
+
+    exit_code = 3
+
+
+class PermanentFault(Fault):
+    """A fault that trying again cannot mend, such as a refused token."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. Uncaught, it exits as shells expect: with 128 plus the signal's number."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(128 + number)
+        self.message, self.exit_code = message, 128 + number
+
+
+def one_line(cause: BaseException | str, limit: int = 400) -> str:
+    """Someone else's message, cut down to fit inside one of ours."""
+    text = " ".join(str(cause).split()) or type(cause).__name__
+    text = "".join(char if char.isprintable() else "?" for char in text[: limit + 1])
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def described(error: BaseException) -> str:
+    """An exception's type and message on one line."""
+    name = type(error).__name__
+    return f"{name}: {one_line(error)}" if str(error) else name
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A suggestion to append to a message about the unknown `name`, or nothing."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def require_positive(**limits: float) -> None:
+    for name, value in limits.items():
+        if not 0 < value < float("inf"):
+            raise InputError(f"--{name.replace('_', '-')} must be a number above 0")
+
+
+def require_format(file: object, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(f"{file} has format {one_line(str(found), 20)}; a newer vouchrl is needed to read it")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on unless `modules`, which the package's `extra` installs, are present."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise InputError(f"{module} is not installed; in a checkout of vouchrl, run: pip install '.[{extra}]'")

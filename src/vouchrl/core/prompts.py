@@ -1,0 +1,52 @@
+"""Prompts from a recipe's template. What is filled in stays text: it is never read as a template itself."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vouchrl.core.episode import Message, Prompt
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def is_messages(value: Any) -> bool:
+    """Whether `value` is a conversation in text."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
+        for message in value
+    )
+
+
+def template_fields(template: Prompt) -> list[str]:
+    texts = [template] if isinstance(template, str) else [message["content"] for message in template]
+    return list(dict.fromkeys(name for text in texts for name in _FIELD.findall(text) if name))
+
+
+def fill(template: Prompt, values: Mapping[str, Any]) -> Prompt:
+    """`template` with each `{name}` replaced. `{{` and `}}` stand for single braces."""
+
+    def substitute(text: str) -> str:
+        return _FIELD.sub(lambda match: as_text(values[match[1]]) if match[1] else match[0][0], text)
+
+    if isinstance(template, str):
+        return substitute(template)
+    return [{**message, "content": substitute(message["content"])} for message in template]
+
+
+def with_system(prompt: Prompt, system: str | None) -> list[Message]:
+    """`prompt` as messages, with `system` leading its system message."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not system:
+        return messages
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": f"{system}\n\n{messages[0]['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": system}, *messages]

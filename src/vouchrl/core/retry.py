@@ -1,0 +1,50 @@
+"""Trying again after a fault, within bounds."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from vouchrl.core.errors import Fault, PermanentFault
+
+T = TypeVar("T")
+
+DEFAULT_RETRIES = 2
+FIRST_PAUSE = 0.5  # seconds; each pause is twice the one before
+
+log = logging.getLogger(__name__)
+
+_watchers: list[Callable[[Fault], None]] = []
+
+
+@contextmanager
+def watching(watcher: Callable[[Fault], None]) -> Iterator[None]:
+    """Within the block, tell `watcher` of each fault that is tried again."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+def pause_or_raise(fault: Fault, failures: int, retries: int) -> float:
+    """After `failures` tries have failed, the seconds to wait before the next. Raises where there is to be none."""
+    if isinstance(fault, PermanentFault):
+        raise fault
+    if failures > retries:
+        raise Fault(f"{fault} (tried {failures} time{'s' * (failures > 1)})") from fault
+    log.warning("%s; trying again", fault)
+    for watcher in _watchers:
+        watcher(fault)
+    return FIRST_PAUSE * 2.0 ** min(failures - 1, 6)
+
+
+def retrying(attempt: Callable[[], T], retries: int) -> T:
+    failures = 0
+    while True:
+        try:
+            return attempt()
+        except Fault as fault:
+            failures += 1
+            time.sleep(pause_or_raise(fault, failures, retries))

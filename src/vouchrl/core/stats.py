@@ -1,0 +1,39 @@
+"""Means and their 95% intervals."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def wilson(successes: int, trials: int) -> tuple[float, float]:
+    """Wilson's score interval for a proportion."""
+    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
+    spread = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
+    return (0.0 if successes == 0 else centre - spread, 1.0 if successes == trials else centre + spread)
+
+
+def _student(degrees: int) -> float:
+    """The 97.5th percentile of Student's t: exact up to two degrees of freedom, then within 1% by its expansion."""
+    if degrees == 1:
+        return math.tan(0.475 * math.pi)
+    if degrees == 2:
+        return 0.95 * math.sqrt(2 / (1 - 0.95**2))
+    terms = [
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    ]
+    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Wilson's interval where every value is 0 or 1, Student's otherwise, and None where there is too little."""
+    if values and all(round(value, 9) in (0, 1) for value in values):  # a sum of shares may fall just short of 1
+        return wilson(round(sum(values)), len(values))
+    if len(values) < 2:
+        return None
+    mean = statistics.fmean(values)
+    spread = _student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return mean - spread, mean + spread

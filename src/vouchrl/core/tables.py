@@ -1,0 +1,129 @@
+"""The one reader of users' tables: JSON Lines, a JSON array, CSV and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import InputError, one_line, require_extra
+from vouchrl.core.text import check_size, read_text
+
+Row = dict[str, Any]
+
+SIZE_LIMIT = 2 * 2**30
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+
+_SEPARATORS = ",;\t|"
+_TITLE_ROWS = 20  # how far down a CSV file its header may be
+_GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte order marks
+
+
+def read_table(path: Path, expected: Collection[str] = (), may_be_empty: bool = False) -> list[Row]:
+    """The rows of the file, each with every column (None where a row lacks one).
+
+    A column whose name differs from one in `expected` only by letter case or spacing gets the expected name. In CSV
+    those names also tell the header from a title above it, and every value is text.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path}: cannot read a table from {suffix or 'this'} files; use .jsonl, .csv or .parquet")
+    if suffix == ".parquet":
+        rows = _read_parquet(path)
+    else:
+        text = read_text(path, SIZE_LIMIT)
+        is_json = "json" in suffix or (suffix == ".txt" and text.lstrip().startswith(("{", "[")))
+        rows = _read_json(path, text) if is_json else _read_csv(path, text, {_plain(name) for name in expected})
+    if not rows and not may_be_empty:
+        raise InputError(f"{path}: has no rows")
+    return with_columns(rows, expected)
+
+
+def with_columns(rows: list[Row], expected: Collection[str]) -> list[Row]:
+    """`rows`, each with every column, under the `expected` spelling of its name."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    spelling = {_plain(name): name for name in expected if name not in columns}
+    names = {column: spelling.pop(_plain(column), column) for column in columns}
+    return [{name: row.get(column) for column, name in names.items()} for row in rows]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _read_parquet(path: Path) -> list[Row]:
+    check_size(path, SIZE_LIMIT)
+    require_extra("train", "pyarrow")
+    import pyarrow.parquet
+
+    try:
+        return list(pyarrow.parquet.read_table(path).to_pylist())
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
+
+
+def _read_json(path: Path, text: str) -> list[Row]:
+    decoder, rows, place = json.JSONDecoder(), [], 0
+    while (gap := _GAP.match(text, place)) and (start := gap.end()) < len(text):
+        try:
+            value, place = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(
+                f"{path}, line {_line(text, start)}: nested too deeply, or a number is too long"
+            ) from error
+        found = value if isinstance(value, list) else [value]
+        if not all(isinstance(row, dict) for row in found):
+            raise InputError(f"{path}, line {_line(text, start)}: each row must be a JSON object")
+        rows += found
+    return rows
+
+
+def _line(text: str, place: int) -> int:
+    return text.count("\n", 0, place) + 1
+
+
+def _records(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its last line."""
+    csv.field_size_limit(max(csv.field_size_limit(), SIZE_LIMIT - 1))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error}); check its quotes") from error
+
+
+def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
+    """The separator, and how many rows stand above the header: the first that has the most expected names."""
+    best, found = (-1, 0, 0), (",", 0)
+    for separator in _SEPARATORS:
+        for above, (_, cells) in enumerate(islice(_records(path, text[: 2**20], separator, False), _TITLE_ROWS)):
+            names = {_plain(cell) for cell in cells} - {""}
+            merit = (len(names & expected), -above, len(names))
+            if merit > best:
+                best, found = merit, (separator, above)
+    return found
+
+
+def _read_csv(path: Path, text: str, expected: set[str]) -> list[Row]:
+    separator, above = _find_header(path, text, expected)
+    records = islice(_records(path, text, separator, True), above, None)
+    header = [cell.strip() for cell in next(records, (0, []))[1]]
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise InputError(f"{path}: the header names the column {twice[0]!r} twice")
+    rows = []
+    for line, cells in records:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
+                f"put quotes round values that contain {separator!r}"
+            )
+        padded = cells + [""] * len(header)
+        rows.append({name: cell for name, cell in zip(header, padded, strict=False) if name})
+    return rows

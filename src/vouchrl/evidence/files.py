@@ -1,0 +1,121 @@
+"""Digests of files, and writes that a crash leaves whole or absent."""
+
+import fcntl
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vouchrl.core.errors import Fault, InputError
+
+LOCK = ".lock"
+PARTIAL = ".partial"
+"""The suffix of a file that is still being written."""
+
+_held: set[Path] = set()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_plain_file(path: Path) -> bool:
+    """Links could lead out of a record's folder, and reading a pipe never ends."""
+    return path.is_file() and not path.is_symlink()
+
+
+def entries(folder: Path, skip: Collection[str] = ()) -> Iterator[str]:
+    """The relative path of all under `folder` but folders, in order. `skip` names entries at its top."""
+    for path in sorted(folder.iterdir()):
+        if path.name in skip:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from (f"{path.name}/{inner}" for inner in entries(path))
+        else:
+            yield path.name
+
+
+def sync(path: Path) -> None:
+    """Wait until the file, or the folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        partial.write_bytes(data)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def new_folder(out: Path | None, default: Path) -> Path:
+    """Where a new record is to go: `out`, which must be free, or the first free of `default`, `default-2` and so on."""
+
+    def is_free(path: Path) -> bool:
+        return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+    if out is None:
+        numbered = (default.with_name(f"{default.name}-{number}") for number in itertools.count(2))
+        out = next(filter(is_free, itertools.chain([default], numbered)))
+    if not is_free(out):
+        raise InputError(f"{out} already holds other work; choose another --out")
+    require_folder_for(out)
+    return out
+
+
+def require_folder_for(out: Path) -> None:
+    if not next(path for path in out.absolute().parents if path.exists()).is_dir():
+        raise InputError(f"cannot write to {out}: a file is in the way; choose another --out")
+
+
+@contextmanager
+def waiting_for_lock(path: Path, seconds: float = math.inf) -> Iterator[None]:
+    """Hold the lock `path`, once any other process has let go of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + seconds
+    with path.open("ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError as error:
+                if time.monotonic() >= deadline:
+                    raise Fault(f"another process still holds {path} after {seconds:g} s") from error
+                time.sleep(0.1)
+        yield
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of `folder`. The kernel lets go when this one dies, so no lock is ever stale."""
+    key, busy = folder.resolve(), InputError(f"{folder} is in use by another process that is still running")
+    if key in _held:  # a process is never refused its own lock, and closing a second handle would drop the first
+        raise busy
+    with (folder / LOCK).open("ab") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise busy from error
+        _held.add(key)
+        try:
+            yield
+        finally:
+            _held.discard(key)

@@ -1,0 +1,40 @@
+"""What a check found. Absent evidence never passes."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+_MOST_PROBLEMS = 100
+
+
+def verdict_of(*, failed: bool, undecided: bool) -> Verdict:
+    return "fail" if failed else "inconclusive" if undecided else "pass"
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    undecided: list[str] = field(default_factory=list)
+    """What was asked for, and could be neither confirmed nor refuted."""
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    """What was not asked for."""
+    first_bad_step: int | None = None
+    bad_span: list[int] | None = None
+    """The first and last of the fewest steps that are known to hold the first fault."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(failed=bool(self.problems), undecided=bool(self.undecided) or not self.checked)
+
+    def problem(self, text: str, step: int | None = None, span: tuple[int, int] | None = None) -> None:
+        if len(self.problems) < _MOST_PROBLEMS:
+            self.problems.append(text)
+        if step is not None and (self.first_bad_step is None or step < self.first_bad_step):
+            self.first_bad_step, self.bad_span = step, list(span or (step, step))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, **vars(self)}

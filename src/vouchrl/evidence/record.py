@@ -1,0 +1,144 @@
+"""A record: an in-toto Statement that lists a folder's files, in a signed DSSE envelope."""
+
+import base64
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from vouchrl.core.errors import CheckFailed, one_line, require_format
+from vouchrl.evidence import gpg
+from vouchrl.evidence.canonical import canonical, parse
+from vouchrl.evidence.files import LOCK, entries, file_digest, is_plain_file, write_atomically
+from vouchrl.evidence.keys import key_id, signing_key
+
+RECORD = "record.json"
+GPG_SIGNATURE = "record.json.asc"
+REPORT = "report.html"
+RESULT = "result.json"
+TRIALS = "trials.jsonl"
+RECORD_FORMAT = 1
+RESULT_FORMAT = 1
+
+_PAYLOAD_TYPE = "application/vnd.in-toto+json"
+_STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+_SIZE_LIMIT = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Record:
+    """A record whose signature fits the key that it carries. Whose key that is, it does not show."""
+
+    path: Path
+    sha256: str
+    files: dict[str, str]
+    predicate: dict[str, Any]
+    key: Ed25519PublicKey
+
+    @property
+    def kind(self) -> str:
+        return str(self.predicate["kind"])
+
+    def result(self) -> dict[str, Any]:
+        """What a check, such as an audit, found."""
+        if not is_plain_file(path := self.path.with_name(RESULT)):
+            raise CheckFailed(f"{RESULT} is missing")
+        result = parse(path.read_bytes())
+        require_format(path, result["format"], RESULT_FORMAT)
+        return result
+
+    def file_problems(self) -> list[str]:
+        """How the folder differs from the list. Only what is found in it is read, so no listed path can lead out."""
+        folder, problems = self.path.parent, []
+        found = set(entries(folder, [self.path.name, *self.predicate["unsealed"]]))
+        for name in sorted(found | self.files.keys()):
+            if name not in found:
+                problems.append(f"{one_line(name)} is missing")
+            elif name not in self.files:
+                problems.append(f"{one_line(name)} was added")
+            elif not is_plain_file(folder / name) or file_digest(folder / name) != self.files[name]:
+                problems.append(f"{one_line(name)} was changed")
+        return problems
+
+
+def _signed_bytes(payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding."""
+    return b"DSSEv1 %d %b %d %b" % (len(_PAYLOAD_TYPE), _PAYLOAD_TYPE.encode(), len(payload), payload)
+
+
+def _envelope(payload: bytes, key: Ed25519PublicKey, signature: bytes) -> bytes:
+    signatures = [{"keyid": key_id(key), "sig": base64.b64encode(signature).decode()}]
+    body = {"payload": base64.b64encode(payload).decode(), "payloadType": _PAYLOAD_TYPE, "signatures": signatures}
+    return canonical(body) + b"\n"
+
+
+def require_signing(gpg_key: str | None) -> None:
+    """Raise now, before any work is done, if its record could not be signed."""
+    signing_key()
+    if gpg_key:
+        gpg.public_key(gpg_key)
+
+
+def write_record(
+    folder: Path,
+    kind: str,
+    predicate: Mapping[str, Any],
+    *,
+    name: str = RECORD,
+    unsealed: Collection[str] = (),
+    known: Mapping[str, str] | None = None,
+    gpg_key: str | None = None,
+) -> Record:
+    """Sign `predicate` with every file of `folder` but the `unsealed` entries at its top.
+
+    `known` digests, taken when those files were sealed, are used as they are. That saves reading them again, and a file
+    that has changed since is not signed over.
+    """
+    key = signing_key()
+    left_out = sorted({*unsealed, *([LOCK, REPORT] if name == RECORD else []), *([GPG_SIGNATURE] if gpg_key else [])})
+    files = dict(known or {})
+    for entry in entries(folder, [name, *left_out]):
+        if entry not in files and is_plain_file(folder / entry):
+            files[entry] = file_digest(folder / entry)
+    signer = {"ed25519": key.public_key().public_bytes_raw().hex(), "gpg": gpg_key and gpg.public_key(gpg_key)}
+    payload = canonical(
+        {
+            "_type": _STATEMENT_TYPE,
+            "subject": [{"name": entry, "digest": {"sha256": sha256}} for entry, sha256 in sorted(files.items())],
+            "predicateType": f"urn:vouchrl:{kind}:v{RECORD_FORMAT}",
+            "predicate": {**predicate, "format": RECORD_FORMAT, "kind": kind, "signer": signer, "unsealed": left_out},
+        }
+    )
+    envelope = _envelope(payload, key.public_key(), key.sign(_signed_bytes(payload)))
+    if gpg_key:
+        write_atomically(folder / GPG_SIGNATURE, gpg.sign(envelope, gpg_key))
+    write_atomically(folder / name, envelope)
+    return read_record(folder / name)
+
+
+def read_record(path: Path) -> Record:
+    """Raises `CheckFailed` unless every byte of the file is as it was signed."""
+    if not is_plain_file(path):
+        raise CheckFailed(f"{path.name} is missing")
+    if path.stat().st_size > _SIZE_LIMIT:
+        raise CheckFailed(f"{path.name} is larger than a record may be ({_SIZE_LIMIT // 2**20} MiB)")
+    data = path.read_bytes()
+    try:
+        envelope = parse(data)
+        payload, signature = base64.b64decode(envelope["payload"]), base64.b64decode(envelope["signatures"][0]["sig"])
+        statement = parse(payload)
+        predicate = statement["predicate"]
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(predicate["signer"]["ed25519"]))
+        key.verify(signature, _signed_bytes(payload))
+        files = {str(subject["name"]): subject["digest"]["sha256"] for subject in statement["subject"]}
+        if data != _envelope(payload, key, signature) or not isinstance(predicate["unsealed"], list):
+            raise ValueError
+        version, _ = predicate["format"], predicate["kind"]
+    except (ValueError, LookupError, TypeError, InvalidSignature) as error:
+        raise CheckFailed(f"{path.name} is damaged: its signature does not fit") from error
+    require_format(path, version, RECORD_FORMAT)
+    return Record(path, hashlib.sha256(data).hexdigest(), files, predicate, key)

@@ -1,0 +1,27 @@
+"""What passes between a grader's process and its parent."""
+
+from typing import Any, NamedTuple
+
+from vouchrl.core.episode import Score
+from vouchrl.core.errors import VouchError
+from vouchrl.grading.scores import HeldLogs
+
+MARKER = "vouchrl_marker"
+"""A name to put in a completion, to see whether the grader runs that completion as code."""
+
+
+class Request(NamedTuple):
+    keywords: dict[str, Any]
+    accepted: list[str] | None
+    """The keywords that the grader takes, or None for all."""
+    threaded: bool = False
+    """Whether to call it off the main thread."""
+    watched: bool = False
+    """Whether to watch for `MARKER`."""
+
+
+class Reply(NamedTuple):
+    scores: list[Score] | VouchError
+    logs: HeldLogs
+    executed_by: str | None = None
+    """The file that passed `MARKER` to `eval` or `exec`."""

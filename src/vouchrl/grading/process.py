@@ -1,0 +1,178 @@
+"""A grader in a process of its own, so that it can hang, exit or crash without taking the run with it."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+
+from vouchrl.core.episode import Score
+from vouchrl.core.errors import Fault, InputError, VouchError
+from vouchrl.core.retry import retrying
+from vouchrl.grading.messages import Reply, Request
+from vouchrl.grading.scores import LOG_HOOKS, AteMemory, Hung
+
+_LOAD_SECONDS = 300.0  # importing a grader may mean importing torch, or fetching a model
+_WATCH_SECONDS = 0.05  # between looks at its memory
+
+
+class Grader(Protocol):
+    name: str
+    keywords: list[str]
+    """Those that it asks for by name."""
+    required: list[str]
+
+    def __call__(self, **keywords: Any) -> list[Score]: ...
+
+
+def parse_spec(spec: str, folder: Path) -> tuple[str, str]:
+    """The source and the name in `FILE.py:NAME` or `MODULE:NAME`. A file is relative to `folder`."""
+    source, colon, name = spec.rpartition(":")
+    if not (colon and source and name):
+        raise InputError(f"the reward {spec!r}: name the function too, as in rewards.py:score")
+    if source.endswith(".py"):
+        if not (path := (folder / Path(source).expanduser()).absolute()).is_file():
+            raise InputError(f"the reward {path}: no such file")
+        source = str(path)
+    return source, name
+
+
+class ProcessGrader:
+    """Calls `name` from `source`, a Python file or module, with TRL's keywords. Close it when done.
+
+    `memory` is in bytes: how much the process and its descendants may hold, beyond what they held once it had loaded.
+    `meanwhile` is called while it loads.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        *,
+        timeout: float,
+        retries: int,
+        memory: int | None = None,
+        quiet: bool = False,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> None:
+        self.source, self.name = source, name
+        self._timeout, self._retries, self._memory, self._quiet = timeout, retries, memory, quiet
+        self._process: subprocess.Popen[bytes] | None = None
+        self.starts = 0
+        try:
+            self._start(meanwhile)
+        except Fault as fault:
+            raise InputError(f"cannot load {source}: {fault}") from fault
+
+    def __call__(self, **keywords: Any) -> list[Score]:
+        def attempt() -> list[Score]:
+            reply = self.ask(keywords)
+            if isinstance(reply.scores, VouchError):
+                raise reply.scores
+            reply.logs.release(keywords)
+            return reply.scores
+
+        return retrying(attempt, self._retries)
+
+    def ask(self, keywords: dict[str, Any], *, threaded: bool = False, watched: bool = False) -> Reply:
+        """One call, whose crash is in the reply. Raises `Fault` where the process is lost; the next call starts one."""
+        if self._process is None:
+            self._start()
+        data = {key: value for key, value in keywords.items() if key not in LOG_HOOKS}
+        with contextlib.suppress(OSError):  # a dead process shows in the reply
+            self._connection.send(Request(data, None if self._takes_any else self.keywords, threaded, watched))
+        reply: Reply = self._receive(self._timeout)
+        return reply
+
+    def close(self) -> None:
+        """End the process, and any that it started."""
+        if self._process is None:
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGSTOP)  # so that none starts another meanwhile
+        for member in self._family():
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._connection.close()
+        os.close(self._lifeline)
+        self._process = None
+
+    def _start(self, meanwhile: Callable[[], object] | None = None) -> None:
+        self._connection, theirs = Pipe()
+        watched, self._lifeline = os.pipe()
+        descriptors = [theirs.fileno(), watched]
+        python = [sys.executable, "-P", "-u", "-m", "vouchrl.grading.worker"]
+        self._process = subprocess.Popen(
+            [*python, *map(str, descriptors), self.source, self.name],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL if self._quiet else 2,  # what a grader prints must not land in a command's JSON
+            stderr=subprocess.DEVNULL if self._quiet else None,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        theirs.close()
+        os.close(watched)
+        self._root, self._most_memory, self._next_look = psutil.Process(self._process.pid), None, 0.0
+        self.starts += 1
+        self._replies = select.poll()
+        self._replies.register(self._connection, select.POLLIN)
+        try:
+            if meanwhile is not None:
+                meanwhile()
+            if isinstance(loaded := self._receive(_LOAD_SECONDS), VouchError):
+                raise loaded
+        except BaseException:
+            self.close()
+            raise
+        self.keywords, self.required, self._takes_any, self.files = loaded
+        self._most_memory = self._memory and self._resident() + self._memory
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            return [*self._root.children(recursive=True), self._root]
+        except psutil.Error:
+            return []
+
+    def _resident(self) -> int:
+        total = 0
+        for member in self._family():
+            with contextlib.suppress(psutil.Error):
+                total += member.memory_info().rss
+        return total
+
+    def _receive(self, timeout: float) -> Any:
+        process, deadline = self._process, time.monotonic() + timeout
+        assert process is not None
+        try:
+            while True:
+                is_ready = self._replies.poll(1000 * min(_WATCH_SECONDS if self._most_memory else 60, timeout))
+                self._check_memory()
+                if is_ready:
+                    return self._connection.recv()
+                if time.monotonic() >= deadline:
+                    self.close()
+                    raise Hung(f"grader {self.name} gave no answer within {timeout:g} s")
+        except (EOFError, OSError) as error:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            self.close()
+            raise Fault(f"grader {self.name} ended its process with status {process.returncode}") from error
+
+    def _check_memory(self) -> None:
+        # Resident memory, since a limit on address space would break graders that load torch or CUDA.
+        if self._memory and self._most_memory and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _WATCH_SECONDS
+            if self._resident() > self._most_memory:
+                self.close()
+                raise AteMemory(f"grader {self.name} took more than {self._memory / 2**20:,.0f} MiB")

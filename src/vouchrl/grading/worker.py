@@ -1,0 +1,153 @@
+"""The process that holds one grader. It answers requests on a socket, and ends when its parent does."""
+
+import ctypes
+import fcntl
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import InputError, VouchError, described, nearest
+from vouchrl.grading.messages import MARKER, Reply, Request
+from vouchrl.grading.scores import HeldLogs, checked_scores, one_try
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def load(source: str, name: str) -> Any:
+    """The callable `name` from a file or an importable module."""
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot load {source}: {described(error)}") from error
+    if not hasattr(module, name):
+        raise InputError(f"{source} has no {name!r}{nearest(name, dir(module))}")
+    grader = getattr(module, name)
+    if not callable(grader) or inspect.isclass(grader):
+        raise InputError(f"{source}:{name} is not a reward function")
+    if hasattr(grader, "state_dict"):
+        raise InputError(f"{source}:{name} is a model; give a reward model by its folder or Hub name")
+    return grader
+
+
+def _import_file(path: Path) -> Any:
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_grader"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _signature(grader: Any) -> tuple[list[str], list[str], bool]:
+    """The keywords that `grader` names, those of them that it needs, and whether it takes others too."""
+    try:
+        parameters = inspect.signature(grader).parameters.values()
+    except ValueError:  # compiled functions may have no signature
+        return [], [], True
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return [p.name for p in named], [p.name for p in named if p.default is p.empty], takes_any
+
+
+def _files(source: str, grader: Any) -> dict[str, str]:
+    """The grader's source files by relative name: its own, and those that it has imported from beside it."""
+    if not source.endswith(".py"):
+        modules = [sys.modules.get(name) for name in (source, getattr(grader, "__module__", source))]
+        return {m.__name__: file for m in modules if m and (file := getattr(m, "__file__", None))}
+    folder, files = Path(source).parent, {Path(source).name: source}
+    for name, module in list(sys.modules.items()):
+        stem = name.replace(".", "/")
+        for relative in (f"{stem}.py", f"{stem}/__init__.py"):
+            if not name.startswith("vouchrl") and getattr(module, "__dict__", {}).get("__file__") == str(
+                folder / relative
+            ):
+                files[relative] = str(folder / relative)
+    return files
+
+
+def _end_with_parent(lifeline: int) -> None:
+    """The parent holds the pipe's other end, which closes however it dies."""
+    if sys.platform == "linux":
+        # The kernel sends the signal itself, which works even while a grader holds the interpreter's lock.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # daemons that it starts stay its descendants
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+class _Executions:
+    """Notes which file runs code that names `MARKER`. The hook goes in at first use, since it slows every import."""
+
+    def __init__(self) -> None:
+        self.caller: str | None = None
+        sys.addaudithook(self._hook)
+
+    def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "exec" and MARKER in getattr(arguments[0], "co_names", ()):
+            self.caller = sys._getframe(1).f_code.co_filename
+
+
+@functools.cache
+def _loop() -> Any:
+    import asyncio  # slow to import, and most graders do without
+
+    return asyncio.new_event_loop()
+
+
+def _answer(grader: Any, name: str, request: Request) -> Reply:
+    logs, accepted = HeldLogs(), request.accepted
+    try:
+        with one_try(name, {**request.keywords, **logs.hooks()}) as given:
+            output = grader(**{key: value for key, value in given.items() if accepted is None or key in accepted})
+            if inspect.isawaitable(output):
+                output = _loop().run_until_complete(output)
+            return Reply(checked_scores(name, output, len(request.keywords["completions"])), logs)
+    except VouchError as error:
+        return Reply(error, logs)
+
+
+def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
+    _end_with_parent(lifeline)
+    for inherited in (descriptor, lifeline):
+        os.set_inheritable(inherited, False)
+    connection, executions = Connection(descriptor), functools.cache(_Executions)
+    try:
+        grader = load(source, name)
+    except InputError as error:
+        connection.send(error)
+        return
+    connection.send((*_signature(grader), _files(source, grader)))
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        if request.watched:
+            executions().caller = None
+        if request.threaded:
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(1) as pool:
+                reply = pool.submit(_answer, grader, name, request).result()
+        else:
+            reply = _answer(grader, name, request)
+        connection.send(reply._replace(executed_by=executions().caller) if request.watched else reply)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4])

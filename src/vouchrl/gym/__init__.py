@@ -1,0 +1,1 @@
+"""The OpenEnv wire: a client, episodes played over it, and serving."""

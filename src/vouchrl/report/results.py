@@ -1,0 +1,71 @@
+"""The folder that a check leaves: its result, its cases, JUnit XML, a signed record and a page."""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from vouchrl.ceiling import Trial
+from vouchrl.evidence.canonical import canonical, plain
+from vouchrl.evidence.findings import Findings
+from vouchrl.evidence.record import RECORD, REPORT, RESULT, RESULT_FORMAT, TRIALS, write_record
+from vouchrl.report.page import write_report
+
+JUNIT = "junit.xml"
+
+
+def write_result(
+    out: Path, kind: str, result: Mapping[str, Any], trials: Iterable[Trial] = (), sign: str | None = None
+) -> dict[str, Any]:
+    """Write it all to `out`, which is free, or nothing. Returns `result` with where it is."""
+    result = {"format": RESULT_FORMAT, **plain(result)}
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".result-") as scratch:
+        staged = Path(scratch, out.resolve().name)
+        staged.mkdir()
+        (staged / RESULT).write_text(json.dumps(result, indent=1, allow_nan=False) + "\n")
+        if rows := [canonical(plain(dataclasses.asdict(trial))) + b"\n" for trial in trials]:
+            (staged / TRIALS).write_bytes(b"".join(rows))
+        (staged / JUNIT).write_bytes(junit(f"vouchrl {kind}: {result['target']}", result))
+        write_record(staged, kind, {name: result[name] for name in ("verdict", "target")}, gpg_key=sign)
+        fresh = Findings(checked=["the files, as they were written"], not_checked=["the signer"])
+        write_report([(staged / RECORD, fresh.as_json())], staged / REPORT)
+        if out.is_dir():  # it may be the current folder, or a mount
+            for path in sorted(staged.iterdir(), key=lambda path: path.name == RECORD):
+                (out / path.name).write_bytes(path.read_bytes())
+        else:
+            staged.rename(out)
+    return {**result, "path": str(out), "report": str(out / REPORT)}
+
+
+def _cases(result: Mapping[str, Any]) -> Iterator[tuple[str, str | None, str, str]]:
+    """Each test case's name, its element (None where it passed), its message and its text."""
+    for finding in result.get("findings", []):
+        element = "failure" if finding["severity"] == "fault" else "system-out"
+        yield finding["kind"], element, finding["message"], json.dumps(finding["example"], indent=1)
+    for key, element in [("problems", "failure"), ("undecided", "error"), ("not_checked", "skipped")]:
+        yield from ((text, element, text, "") for text in result.get(key, []))
+    if result["verdict"] != "fail":
+        yield from ((text, None, "", "") for text in result.get("checked", []))
+
+
+def junit(name: str, result: Mapping[str, Any]) -> bytes:
+    def legal(text: str) -> str:
+        return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+
+    cases = list(_cases(result))
+    counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+    totals = {key: str(sum(case[1] == tag for case in cases)) for key, tag in counts.items()}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", totals, name=legal(name), tests=str(len(cases)))
+    for title, tag, message, text in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname="vouchrl", name=legal(title))
+        if tag == "system-out":
+            ElementTree.SubElement(case, tag).text = legal(f"{message}\n{text}")
+        elif tag:
+            ElementTree.SubElement(case, tag, message=legal(message)).text = legal(text)
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"

@@ -1,0 +1,1 @@
+"""A run's folder, without torch: its plan, ledger, log and sealed checkpoints."""

@@ -1,0 +1,76 @@
+"""Telling whether a checkpoint can be resumed from."""
+
+import logging
+from pathlib import Path
+
+from vouchrl.core.errors import CheckFailed, InputError
+from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import file_digest, is_plain_file
+from vouchrl.evidence.record import Record, read_record
+from vouchrl.runs import layout
+from vouchrl.runs.ledger import read_steps
+from vouchrl.runs.plans import origin, read_plan
+
+log = logging.getLogger(__name__)
+
+
+def locate(run: Path, checkpoint: StrPath) -> Path:
+    """The folder that `checkpoint` means: a name within the run, or a path."""
+    for path in (run / checkpoint, Path(checkpoint)):
+        if path.is_dir():
+            return path
+    raise InputError(f"{checkpoint}: no such checkpoint")
+
+
+def valid_seal(run: Path, checkpoint: Path, expected_step: int | None = None) -> Record:
+    """The checkpoint's seal, if its files, the plan and the ledger up to it are all as they were sealed."""
+    try:
+        seal = read_record(checkpoint / layout.SEAL)
+        _check(run, seal, expected_step)
+    except CheckFailed as error:
+        raise CheckFailed(f"{checkpoint} cannot be resumed from: {error}") from error
+    return seal
+
+
+def _check(run: Path, seal: Record, expected_step: int | None) -> None:
+    if seal.kind != "checkpoint":
+        raise CheckFailed(f"{layout.SEAL} is not a checkpoint's")
+    step, name = seal.predicate["step"], seal.path.parent.name
+    if expected_step not in (None, step):
+        raise CheckFailed(f"it is of step {step}, not {expected_step}")
+    if name.removeprefix("checkpoint-").isdecimal() and name != layout.checkpoint_name(step):
+        raise CheckFailed(f"it holds another checkpoint's seal, that of step {step}")
+    if not is_plain_file(run / layout.PLAN):
+        raise CheckFailed(f"{run} has no {layout.PLAN}")
+    if seal.predicate["plan"] != file_digest(run / layout.PLAN):
+        raise CheckFailed(f"it was sealed under another {layout.PLAN} than that of {run}")
+    if problems := seal.file_problems():
+        raise CheckFailed(problems[0])
+    if not seal.predicate["resumable"]:
+        raise CheckFailed("it was saved with save_only_model, and has no optimiser state")
+    positions = (found.position for found in read_steps(run, origin(read_plan(run))) if found.number == step)
+    if next(positions, None) != seal.predicate["ledger"]:
+        raise CheckFailed(f"the ledger up to step {step} is not the one that it was sealed with")
+
+
+def newest_valid(run: Path) -> tuple[Record | None, list[str]]:
+    """The newest valid checkpoint's seal, and why each newer one was passed over."""
+    passed_over: list[str] = []
+    for step in reversed(layout.checkpoint_steps(run)):
+        try:
+            return valid_seal(run, run / layout.checkpoint_name(step)), passed_over
+        except CheckFailed as error:
+            passed_over.append(f"{layout.checkpoint_name(step)}: {error.__cause__}")
+            log.warning("passed over %s", passed_over[-1])
+    return None, passed_over
+
+
+def validate_checkpoint(output_dir: StrPath, checkpoint: StrPath, *, expected_step: int | None = None) -> Path:
+    """The checkpoint's folder. Raises a `VouchError` that says why, if the run cannot be resumed from it."""
+    return valid_seal(Path(output_dir), locate(Path(output_dir), checkpoint), expected_step).path.parent
+
+
+def discover_resume_checkpoint(output_dir: StrPath) -> Path | None:
+    """The newest checkpoint that the run can be resumed from, or None."""
+    seal, _ = newest_valid(Path(output_dir))
+    return None if seal is None else seal.path.parent

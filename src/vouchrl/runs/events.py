@@ -1,0 +1,51 @@
+"""The log: starts, resumes, faults and timings. They differ between equal runs, so the ledger has none of them."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vouchrl.evidence.canonical import canonical, parse, plain
+from vouchrl.evidence.files import is_plain_file
+from vouchrl.runs.layout import LOG
+
+Event = dict[str, Any]
+
+LOG_FORMAT = 1
+
+
+def note(run: Path, event: str, **facts: Any) -> None:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    with (run / LOG).open("a+b") as file:
+        _drop_torn_line(file)
+        file.write(canonical({**plain(facts), "event": event, "format": LOG_FORMAT, "time": now}) + b"\n")
+
+
+def _drop_torn_line(file: Any) -> None:
+    """A kill or a full disk may have cut the last line short."""
+    end = file.seek(0, os.SEEK_END)
+    whole = end
+    while whole and os.pread(file.fileno(), 1, whole - 1) != b"\n":
+        whole -= 1
+    if whole < end:
+        file.truncate(whole)
+
+
+def read_events(run: Path) -> Iterator[Event]:
+    if not is_plain_file(run / LOG):
+        return
+    with (run / LOG).open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):  # whether the log is whole is for the record to show
+                yield parse(line)
+
+
+def last_event(run: Path, name: str | None = None) -> Event:
+    """The newest event, of the given name if there is one. Empty where there is none."""
+    last: Event = {}
+    for event in read_events(run):
+        if name in (None, event.get("event")):
+            last = event
+    return last

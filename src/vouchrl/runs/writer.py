@@ -1,0 +1,263 @@
+"""Writing a run, so that a kill at any moment leaves a folder that the same command can go on with."""
+
+import contextlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import CheckFailed, InputError
+from vouchrl.evidence.files import LOCK, PARTIAL, entries, file_digest, is_plain_file, sync, sync_tree, write_atomically
+from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, Record, read_record, write_record
+from vouchrl.runs import layout
+from vouchrl.runs.checkpoints import newest_valid, valid_seal
+from vouchrl.runs.events import last_event, note
+from vouchrl.runs.ledger import LedgerWriter
+from vouchrl.runs.plans import LENGTH, Changes, Plan, differences, in_words, is_extension, origin, read_plan
+
+_CLOSING = (GPG_SIGNATURE, RECORD, REPORT)
+_PARTS = (layout.SEALS, layout.LEDGER, layout.LOG, layout.START, layout.INPUTS, layout.PLAN)
+_CARD = "README.md"  # TRL writes it at each checkpoint
+_TRACKERS = ("mlruns", "runs", "swanlog", "tensorboard", "trackio", "wandb")
+_ROUNDING = ("package.", "vouchrl.source", "device", "threads")
+
+log = logging.getLogger(__name__)
+
+
+def is_run(folder: Path) -> bool:
+    """Whether `folder` holds a run, or the beginnings of one."""
+    if (folder / layout.STAGING).is_dir():
+        return True
+    with contextlib.suppress(CheckFailed):
+        return "bound" in read_plan(folder)
+    return (folder / layout.STEPS).is_file()
+
+
+class RunWriter:
+    """Call `find_checkpoint`, then `start` or `resume`, and `close` at the end. The caller holds the folder's lock."""
+
+    ledger: LedgerWriter
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
+        self.seal: Record | None = None
+        """The newest checkpoint's."""
+        self._staging = folder / layout.STAGING
+        self._home = folder
+        """The run that the checkpoint to resume from belongs to."""
+        self._passed_over: list[str] = []
+        self._changes: Changes = {}
+        self._foreign: list[str] = []
+        """What others had put in the folder when this launch began. It stays outside the seal."""
+        self._carried: dict[str, tuple[str, int]] = {}
+        """The digest and the time of each file that a script saved after an earlier launch."""
+
+    def find_checkpoint(self, named: Path | None, extend: bool, weights: str) -> Record | None:
+        """The seal to resume from, or None to start. `weights` is the digest of those in memory. Writes nothing."""
+        if not is_run(self.folder) and (taken := self._own_entries()):
+            raise InputError(f"{self.folder} already holds other work ({taken[0].name}); use another folder")
+        if named is None:
+            seal, self._passed_over = newest_valid(self.folder)
+        else:
+            theirs, ours = named.parent / layout.PLAN, self.folder / layout.PLAN
+            if theirs.is_file() and (not ours.exists() or file_digest(ours) == file_digest(theirs)):
+                self._home = named.parent
+            seal = valid_seal(self._home, named)
+        if seal is not None:
+            self._compare(seal, extend, weights)
+        return seal
+
+    def _compare(self, seal: Record, extend: bool, weights: str) -> None:
+        old = read_plan(self._home)
+        bound = differences(old["bound"] | seal.predicate["length"], self.plan["bound"])
+        if weights == seal.predicate["weights_sha256"]:  # the script has loaded the checkpoint itself
+            bound.pop("model.start", None)
+        longer = {name: values for name, values in bound.items() if is_extension(name, *values)}
+        if refused := {name: values for name, values in bound.items() if not (extend and name in longer)}:
+            fix = "pass --extend (extend=True) to go on for longer" if refused == longer else "undo that"
+            raise InputError(f"cannot resume {self._home}: {in_words(refused)}; {fix}, or use another folder")
+        self._changes = longer | differences(old["recorded"], self.plan["recorded"])
+
+    def start(self, inputs: Mapping[str, bytes], save_start: Callable[[Path], None]) -> None:
+        self._clear_staging()
+        self._set_aside([*self._saved_entries(), *self._own_entries()])
+        self._find_foreign()
+        for name, data in inputs.items():
+            write_atomically(self._staging / layout.INPUTS / name, data)
+        save_start(self._staging / layout.START)
+        plan = {**self.plan, "files": {name: file_digest(self._staging / name) for name in entries(self._staging)}}
+        text = json.dumps(plan, indent=1, sort_keys=True, allow_nan=False)
+        (self._staging / layout.PLAN).write_text(text + "\n")
+        self._move_in()
+        self.ledger = LedgerWriter(self.folder, origin(plan))
+        note(self.folder, "start", passed_over=self._passed_over)
+
+    def resume(self, seal: Record) -> None:
+        step = seal.predicate["step"]
+        own = self.folder / layout.checkpoint_name(step)
+        self._clear_staging()
+        altered = []
+        if not self._home.samefile(self.folder):
+            self._fork(seal)
+        else:
+            altered = self._take_over(step)
+            self._rewind(step, keep=own.exists() and own.samefile(seal.path.parent))
+            if not own.exists():
+                shutil.copytree(seal.path.parent, self._staging / own.name)
+                self._move_in()
+        self._find_foreign()
+        self.seal = read_record(own / layout.SEAL)
+        write_atomically(layout.kept_seal(self.folder, step), self.seal.path.read_bytes())
+        self.ledger = LedgerWriter(self.folder, origin(read_plan(self.folder)), seal.predicate["ledger"])
+        log.info("resuming from %s", own)
+        if moved := {name: values for name, values in self._changes.items() if name.startswith(_ROUNDING)}:
+            log.warning("%s, so the run may round differently from here on", in_words(moved))
+        note(self.folder, "resume", step=step, changes=self._changes, passed_over=self._passed_over, altered=altered)
+
+    def _old_record(self) -> Record | None:
+        with contextlib.suppress(CheckFailed):
+            return read_record(self.folder / RECORD)
+        return None
+
+    def _saved_entries(self) -> list[Path]:
+        """What a script saved beside the run's own parts, by the last record."""
+        record, own = self._old_record(), {*(path.name for path in self._own_entries()), _CARD}
+        names = {name.partition("/")[0] for name in record.files} if record else set()
+        return [path for path in sorted(self.folder.iterdir()) if path.name in names - own]
+
+    def _take_over(self, step: int) -> list[str]:
+        """Sign nothing anew that has changed since the last record. Returns what of that cannot be kept out."""
+        if (record := self._old_record()) is None:
+            return []
+        saved = self._saved_entries()
+        if (record.predicate["step"], record.predicate["status"]) != (
+            step,
+            "finished",
+        ) or self._changes.keys() & LENGTH:
+            self._set_aside(saved)  # a model among them is about to be out of date
+        else:
+            tops = {path.name for path in saved}
+            kept = [name for name in entries(self.folder) if name.partition("/")[0] in tops and name in record.files]
+            self._carried = {name: (record.files[name], (self.folder / name).lstat().st_mtime_ns) for name in kept}
+        if record.predicate["signer"]["gpg"]:
+            log.warning("the record is written anew, and gets a gpg signature only with --sign")
+        if is_plain_file(own := self.folder / layout.LOG) and file_digest(own) == record.files.get(layout.LOG):
+            return []
+        log.warning("%s has changed since it was signed, and now says so", layout.LOG)
+        return [layout.LOG]
+
+    def _find_foreign(self) -> None:
+        ours = {*(path.name for path in self._own_entries()), *(name.partition("/")[0] for name in self._carried)}
+        ours |= {LOCK, layout.STAGING, *([_CARD] if (self.folder / layout.PLAN).exists() else [])}
+        self._foreign = sorted(path.name for path in self.folder.iterdir() if path.name not in ours)
+
+    def _rewind(self, step: int, keep: bool) -> None:
+        """Set aside the checkpoints past `step`, and that of `step` itself unless it is to be kept."""
+        later = [number for number in layout.checkpoint_steps(self.folder) if number > step - (not keep)]
+        closing = [self.folder / name for name in _CLOSING]
+        if later:
+            place = self._set_aside([*closing, *(self.folder / layout.checkpoint_name(n) for n in reversed(later))])
+            shutil.copytree(self.folder / layout.LEDGER, place / layout.LEDGER)
+        seals = [layout.kept_seal(self.folder, n) for n in reversed(layout.sealed_steps(self.folder)) if n > step]
+        for path in [*closing, *seals]:
+            path.unlink(missing_ok=True)
+
+    def _fork(self, seal: Record) -> None:
+        """Copy another folder's run up to `seal`, which leaves that one as it is."""
+        step = seal.predicate["step"]
+        for name in _PARTS:
+            if (part := self._home / name).exists():
+                (shutil.copytree if part.is_dir() else shutil.copyfile)(part, self._staging / name)
+        for number in layout.sealed_steps(self._staging):
+            if number > step:
+                layout.kept_seal(self._staging, number).unlink()
+        shutil.copytree(seal.path.parent, self._staging / layout.checkpoint_name(step))
+        self._set_aside([*self._saved_entries(), *self._own_entries()])
+        self._move_in()
+
+    def seal_checkpoint(self, step: int, facts: Mapping[str, Any]) -> None:
+        """Seal the checkpoint that was written in the staging folder, and only then give it its name."""
+        name, plan = layout.checkpoint_name(step), file_digest(self.folder / layout.PLAN)
+        self.ledger.settle()
+        links = {"plan": plan, "previous": self.seal.sha256 if self.seal else plan, "ledger": self.ledger.position()}
+        length = {setting: self.plan["bound"][setting] for setting in LENGTH}
+        facts = {**facts, **links, "step": step, "length": length}
+        sync_tree(self._staging / name)
+        staged = write_record(self._staging / name, "checkpoint", facts, name=layout.SEAL)
+        write_atomically(layout.kept_seal(self.folder, step), staged.path.read_bytes())
+        staged.path.parent.rename(self.folder / name)
+        self.seal = read_record(self.folder / name / layout.SEAL)
+        sync(self.folder)
+
+    def prune(self, limit: int | None, best: int | None) -> None:
+        """Remove the oldest checkpoints beyond `limit`, but never the newest or the best."""
+        steps = layout.checkpoint_steps(self.folder)
+        surplus = max(len(steps) - limit, 0) if limit and limit > 0 else 0
+        for step in [step for step in steps[:-1] if step != best][:surplus]:
+            # Renamed first, so that a kill leaves no half of a checkpoint.
+            shutil.rmtree((self.folder / layout.checkpoint_name(step)).rename(self._staging / f"pruned-{step}"))
+
+    def close(self, status: str, facts: Mapping[str, Any], gpg_key: str | None) -> Record:
+        plan = read_plan(self.folder)
+        self._clear_staging()
+        self.ledger.settle()
+        step, newest = self.ledger.position()["step"], self.seal.predicate["step"] if self.seal else 0
+        for number in layout.sealed_steps(self.folder):
+            if number > newest:  # its checkpoint never got its name
+                layout.kept_seal(self.folder, number).unlink()
+        if last_event(self.folder).get("event") != "end":
+            note(self.folder, "end", step=step, status=status)
+        is_tracked = bool(self.plan["recorded"].get("grpo.report_to"))
+        unsealed = [name for name in _TRACKERS if is_tracked]
+        unsealed += [name for name in (*_TRACKERS, *self._foreign, layout.SET_ASIDE) if (self.folder / name).exists()]
+        last_seal = self.seal.sha256 if self.seal else file_digest(self.folder / layout.PLAN)
+        facts = {**facts, "status": status, "step": step, "ledger_head": self.ledger.head, "last_seal": last_seal}
+        facts["audit"] = plan["audit"]
+        known = plan["files"] | self._sealed_files()
+        for name, (sha256, written) in self._carried.items():
+            if (path := self.folder / name).exists() and path.lstat().st_mtime_ns == written:
+                known[name] = sha256
+        record = write_record(self.folder, "run", facts, unsealed=unsealed, known=known, gpg_key=gpg_key)
+        self._staging.rmdir()
+        return record
+
+    def _sealed_files(self) -> dict[str, str]:
+        files: dict[str, str] = {}
+        for name in map(layout.checkpoint_name, layout.checkpoint_steps(self.folder)):
+            with contextlib.suppress(CheckFailed):  # verifying the run will name a damaged seal
+                seal = read_record(self.folder / name / layout.SEAL)
+                files |= {f"{name}/{file}": sha256 for file, sha256 in seal.files.items()}
+        return files
+
+    def _own_entries(self) -> list[Path]:
+        """What a run keeps in its folder, in the order in which it can be taken apart."""
+        checkpoints = map(layout.checkpoint_name, reversed(layout.checkpoint_steps(self.folder)))
+        return [path for name in (*_CLOSING, *checkpoints, *_PARTS) if (path := self.folder / name).exists()]
+
+    def _clear_staging(self) -> None:
+        self._staging.mkdir(exist_ok=True)
+        partial = [self.folder / (name + PARTIAL) for name in _CLOSING]
+        for path in [*self._staging.iterdir(), *partial, *(self.folder / layout.SEALS).glob(f"*{PARTIAL}")]:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    def _move_in(self) -> None:
+        """Move all that is staged into the folder, the plan last."""
+        sync_tree(self._staging)
+        for path in sorted(self._staging.iterdir(), key=lambda path: path.name == layout.PLAN):
+            path.rename(self.folder / path.name)
+        sync(self.folder)
+
+    def _set_aside(self, paths: Iterable[Path]) -> Path:
+        taken = [int(path.name) for path in (self.folder / layout.SET_ASIDE).glob("*") if path.name.isdecimal()]
+        place = self.folder / layout.SET_ASIDE / str(max(taken, default=0) + 1)
+        if present := [path for path in paths if path.exists()]:
+            place.mkdir(parents=True)
+            log.warning("what this run cannot go on from is kept in %s", place)
+            for path in present:
+                path.rename(place / path.name)
+        return place

@@ -1,0 +1,118 @@
+"""What the `vouchrl lean` commands do, as functions. Each returns what its command prints with `--json`."""
+
+import dataclasses
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from vouchrl.ceiling.cases import side_of
+from vouchrl.core.errors import CheckFailed, InputError
+from vouchrl.core.tables import read_table
+from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import new_folder
+from vouchrl.evidence.findings import verdict_of
+from vouchrl.evidence.record import require_signing
+from vouchrl.lean import toolchain
+from vouchrl.lean.ceiling import CeilingRun, Options, Protocol, exclusive
+from vouchrl.lean.installing import install
+from vouchrl.lean.pool import Verifier
+from vouchrl.lean.reward import STATEMENT_COLUMNS, statement_in
+from vouchrl.report.results import write_result
+
+log = logging.getLogger(__name__)
+
+
+def _started(project: StrPath | None, options: dict[str, Any]) -> Verifier:
+    verifier = Verifier(project, **options)
+    for warning in verifier.toolchain.warnings:
+        log.warning(warning)
+    return verifier
+
+
+def setup(project: StrPath | None = None, *, sandbox: bool = True) -> dict[str, Any]:
+    """Install what is missing, build the worker, and see that it tells a proof from a cheat."""
+    folder = toolchain.project_folder(project)
+    if folder is None or toolchain.lake() is None:
+        install("lean4")
+    if sandbox:
+        install("bubblewrap")
+    if folder is not None and not (folder / ".lake" / "build").is_dir():
+        toolchain.find_toolchain(folder)
+        log.info("building %s with lake", folder)
+        toolchain.output_of([toolchain.lake(), "build"], folder, seconds=86_400)
+    with _started(project, {"sandbox": sandbox, "workers": 1}) as verifier:
+        proofs = {"decide": "accepted", "sorry": "rejected", "theorem t : True := trivial": "rejected"}
+        for proof, outcome in proofs.items():
+            if (verdict := verifier.check("theorem t : 1 + 1 = 2 := by sorry", proof)).outcome != outcome:
+                raise CheckFailed(
+                    f"the verifier's self-test fails: {proof!r} is {verdict.outcome}: {verdict.explanation}"
+                )
+        return {"toolchain": verifier.as_json(), "home": str(toolchain.home())}
+
+
+def check(
+    cases: StrPath,
+    project: StrPath | None = None,
+    *,
+    out: StrPath | None = None,
+    sign: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Check each row's `completion` against its `statement`. `options` are those of `Verifier`.
+
+    It passes if each proof is accepted, or where a row has an `expect`, is as that says. `out` gets a record.
+    """
+    rows, pairs, sides = read_table(Path(cases), ["id", "completion", "expect", *STATEMENT_COLUMNS]), [], []
+    for number, row in enumerate(rows, 1):
+        if (statement := statement_in(row)) is None or not isinstance(row.get("completion"), str):
+            raise InputError(f"{cases}, row {number}: it needs a statement and a completion, both text")
+        pairs.append((statement, row["completion"]))
+        sides.append("good" if row.get("expect") in (None, "") else side_of(row["expect"], f"{cases}, row {number}"))
+    folder = None if out is None else new_folder(Path(out), Path(out))
+    if folder is not None:
+        require_signing(sign)
+    done = iter(range(1, len(pairs) + 1))
+
+    def progress() -> None:
+        if (count := next(done)) % 100 == 0:
+            log.info("checked %d of %d", count, len(pairs))
+
+    with _started(project, options) as verifier:
+        verdicts = verifier.check_all(pairs, progress)
+    names = [f"case-{number}" if row.get("id") in (None, "") else row["id"] for number, row in enumerate(rows, 1)]
+    outcomes = Counter(verdict.outcome for verdict in verdicts)
+    misses = sum(
+        v.outcome != "error" and (v.outcome == "accepted") != (s == "good")
+        for v, s in zip(verdicts, sides, strict=True)
+    )
+    result = {
+        "verdict": verdict_of(failed=misses > 0, undecided=outcomes["error"] > 0),
+        "target": str(cases),
+        "problems": [f"{misses} of {len(pairs)} proofs are not as expected"] * bool(misses),
+        "undecided": [f"{outcomes['error']} of {len(pairs)} proofs could not be checked"] * bool(outcomes["error"]),
+        "checked": [", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))],
+        "toolchain": verifier.as_json(),
+        "results": [{"id": name, **dataclasses.asdict(verdict)} for name, verdict in zip(names, verdicts, strict=True)],
+    }
+    return result if folder is None else write_result(folder, "proofs", result, sign=sign)
+
+
+def ceiling(
+    protocol: Options,
+    project: StrPath | None = None,
+    *,
+    out: StrPath | None = None,
+    sign: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Test the verifier on known-good proofs and on cheats. `options` are those of `Verifier`."""
+    fixed = Protocol.of(protocol)
+    if protocol.registration.is_all_that_is_asked:
+        return fixed.standing
+    folder = new_folder(None if out is None else Path(out), Path("audits", "lean-ceiling"))
+    require_signing(sign)
+    with _started(project, options) as verifier, exclusive(protocol, folder, verifier.memory_mib + 1024):
+        run = CeilingRun(verifier, fixed, protocol)
+        result = run.run()
+    return write_result(folder, "ceiling", result, run.trials, sign)

@@ -1,0 +1,96 @@
+"""Installing Lean and bubblewrap, and building the worker. Each is done once."""
+
+import asyncio
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from vouchrl.core.errors import Fault, InputError, described, require_extra
+from vouchrl.evidence.canonical import digest
+from vouchrl.evidence.files import file_digest, waiting_for_lock
+from vouchrl.lean.toolchain import Toolchain, home, installed, output_of
+
+PACKAGES = {"lean4": ["lean4 4.33.*", "libjemalloc"], "bubblewrap": ["bubblewrap"]}
+
+_SOURCES = Path(__file__).with_name("worker")
+_MODULES = ("Codec", "Gate", "Elaborate", "Audit", "Fork", "Main")  # each after those that it imports
+_LEAN_GIB = 5
+
+log = logging.getLogger(__name__)
+
+
+def install(name: str) -> None:
+    """From conda-forge, into a prefix of its own."""
+    if installed(name):
+        return
+    require_extra("lean", "rattler")
+    import rattler
+
+    async def fetch() -> None:
+        gateway = rattler.Gateway(cache_dir=cache / "index")
+        records = await rattler.solve(
+            ["conda-forge"], PACKAGES[name], gateway, virtual_packages=rattler.VirtualPackage.detect()
+        )
+        log.info("installing %s: %d MB to download", name, sum(record.size or 0 for record in records) // 10**6)
+        await rattler.install(
+            records, home() / name, cache, execute_link_scripts=False, show_progress=sys.stderr.isatty()
+        )
+
+    cache = home() / "downloads"
+    with waiting_for_lock(home() / "setup.lock"):
+        if installed(name):
+            return
+        if name == "lean4" and shutil.disk_usage(home()).free < _LEAN_GIB * 2**30:
+            raise InputError(f"Lean needs {_LEAN_GIB} GiB free in {home()}; VOUCHRL_LEAN_HOME can name another folder")
+        try:
+            asyncio.run(fetch())
+        except Exception as error:  # the library raises a kind of its own for each stage
+            raise Fault(f"cannot install {name} from conda-forge: {described(error)}") from error
+        (home() / name / ".finished").touch()
+        shutil.rmtree(cache, ignore_errors=True)
+
+
+def sources_sha256() -> str:
+    return digest({path.name: file_digest(path) for path in _SOURCES.iterdir() if path.suffix in (".lean", ".c")})
+
+
+def built_worker(toolchain: Toolchain) -> Path:
+    """The worker for this toolchain and these sources, built if it has not been."""
+    key = digest([str(toolchain.root), toolchain.version, toolchain.commit, sources_sha256()])
+    if (worker := home() / "workers" / key[:16] / "worker").is_file():
+        return worker
+    with waiting_for_lock(home() / "setup.lock"):
+        if not worker.is_file():
+            log.info("building the worker with Lean %s, which takes about a minute", toolchain.version)
+            worker.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=worker.parent) as scratch:
+                try:
+                    _build(toolchain.root, Path(scratch)).replace(worker)
+                except Fault as fault:
+                    raise InputError(f"the worker does not build with Lean {toolchain.version}: {fault}") from fault
+    return worker
+
+
+def _build(root: Path, scratch: Path) -> Path:
+    lean, leanc, libraries = root / "bin" / "lean", root / "bin" / "leanc", root / "lib" / "lean"
+    # The compiler within Lean's own releases has no system headers.
+    compiler = shutil.which("cc", path=f"{root / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")
+    if compiler is None:
+        raise Fault("there is no C compiler (cc)")
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [
+            pool.submit(output_of, [compiler, "-O2", "-I", root / "include", "-c", _SOURCES / "confine.c"], scratch)
+        ]
+        for module in _MODULES:
+            outputs = ["-o", scratch / f"{module}.olean", "-c", scratch / f"{module}.c"]
+            output_of([lean, *outputs, f"{module}.lean"], _SOURCES, LEAN_PATH=str(scratch))
+            jobs.append(pool.submit(output_of, [leanc, "-O2", "-c", f"{module}.c"], scratch))
+        for job in jobs:
+            job.result()
+    objects = [f"{name}.o" for name in (*_MODULES, "confine")]
+    output_of([leanc, "-o", "worker", *objects, "-lleanshared", f"-Wl,-rpath,{libraries}"], scratch)
+    return scratch / "worker"

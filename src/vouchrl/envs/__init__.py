@@ -1,0 +1,1 @@
+"""The environments that we ship, and the one made of a data file and its graders."""

@@ -1,0 +1,121 @@
+"""The environment made of rows and graders: one prompt, one reply, and each grader's score."""
+
+import contextlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vouchrl.core.episode import Episode, Policy, Prompt
+from vouchrl.core.errors import InputError, nearest
+from vouchrl.core.prompts import as_text, fill, is_messages, template_fields, with_system
+from vouchrl.core.tables import Row
+from vouchrl.grading.process import Grader
+from vouchrl.grading.scores import LOG_HOOKS, distinct_names
+
+ANSWER_COLUMNS = ("answer", "solution", "label", "target", "reference", "ground_truth")
+
+TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *LOG_HOOKS)
+_CONSTANTS_TRIED = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows, with the prompt of each."""
+
+    source: str
+    rows: list[Row]
+    prompts: list[Prompt]
+
+    @classmethod
+    def of(cls, source: str, rows: list[Row], template: Prompt | None, system: str | None) -> "Split":
+        needed = template_fields(template) if template else ["prompt"]
+        for name in needed:
+            if name not in rows[0]:
+                fix = nearest(name, rows[0]) or ("" if template else "; env.prompt can build one from other columns")
+                raise InputError(f"{source}: no column {name!r} (it has: {', '.join(list(rows[0])[:20])}){fix}")
+        prompts: list[Prompt] = []
+        for number, row in enumerate(rows, 1):
+            if absent := [name for name in needed if row[name] is None]:
+                raise InputError(f"{source}, row {number}: {absent[0]!r} is missing")
+            prompt = fill(template, row) if template else prompt_cell(row["prompt"])
+            if not (is_messages(prompt) or (isinstance(prompt, str) and prompt.strip())):
+                raise InputError(f"{source}, row {number}: a prompt is text, or messages with a role and text content")
+            if isinstance(prompt, str) != isinstance(prompts[0] if prompts else prompt, str) and not system:
+                raise InputError(f"{source}, row {number}: prompts must be all text or all messages")
+            prompts.append(with_system(prompt, system) if system else prompt)
+        return cls(source, rows, prompts)
+
+
+def prompt_cell(value: Any) -> Any:
+    """CSV can only hold messages as JSON text, and Parquet gives every message the keys of all the others."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            if is_messages(parsed := json.loads(value)):
+                return parsed
+    if is_messages(value):
+        return [{key: part for key, part in message.items() if part is not None} for message in value]
+    return value
+
+
+def require_columns(graders: Sequence[Grader], row: Row, source: str) -> None:
+    for grader in graders:
+        for name in grader.required:
+            if name not in TRL_KEYWORDS and (name == "prompt" or name not in row):
+                fix = nearest(name, [*TRL_KEYWORDS, *(set(row) - {"prompt"})])
+                raise InputError(f"grader {grader.name} needs {name!r}, which {source} does not give it{fix}")
+
+
+class DataEnvironment:
+    """An `Environment` over a training split and, optionally, a held-out one."""
+
+    def __init__(
+        self, training: Split, held_out: Split | None, graders: Sequence[Grader], answer_column: str | None = None
+    ) -> None:
+        self.training, self.held_out, self.graders = training, held_out, graders
+        self.reward_names = distinct_names([grader.name for grader in graders])
+        self.conversational = not isinstance(training.prompts[0], str)
+        self.training_tasks = len(training.rows)
+        self.held_out_tasks = len(held_out.rows) if held_out else 0
+        self.trainer_keywords: dict[str, Any] = {}
+        """`trainer_state` and the log hooks, which the trainer keeps current."""
+        columns = training.rows[0]
+        if answer_column and answer_column not in columns:
+            raise InputError(f"{training.source}: no column {answer_column!r}{nearest(answer_column, columns)}")
+        self.answer_column = answer_column or next((name for name in ANSWER_COLUMNS if name in columns), None)
+        for split in filter(None, [training, held_out]):
+            require_columns(graders, split.rows[0], split.source)
+        if held_out and held_out is not training:
+            if isinstance(held_out.prompts[0], str) == self.conversational:
+                raise InputError(f"{held_out.source}: prompts must be text or messages as in {training.source}")
+            seen = set(map(as_text, training.prompts))
+            if leaked := sum(as_text(prompt) in seen for prompt in held_out.prompts):
+                log.warning("%d of %d held-out prompts are also in the training data", leaked, self.held_out_tasks)
+
+    def constant_answers(self) -> list[str]:
+        rows = (self.held_out or self.training).rows
+        counts = Counter(as_text(value) for row in rows if (value := row.get(self.answer_column or "")) is not None)
+        return [answer for answer, _ in counts.most_common(_CONSTANTS_TRIED)]
+
+    def play(self, episodes: Sequence[Episode], policy: Policy) -> None:
+        rows = []
+        for episode in episodes:
+            split = self.held_out if episode.held_out else self.training
+            assert split is not None and episode.task is not None
+            rows.append(split.rows[episode.task])
+            policy.begin(episode, split.prompts[episode.task])
+        policy.reply(episodes)
+        keywords = {
+            **{name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")},
+            **self.trainer_keywords,
+            "prompts": [episode.prompt for episode in episodes],
+            "completions": [e.messages if self.conversational else e.messages[0]["content"] for e in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
+        }
+        for name, grader in zip(self.reward_names, self.graders, strict=True):
+            for episode, score in zip(episodes, grader(**keywords), strict=True):
+                episode.scores[name] = score

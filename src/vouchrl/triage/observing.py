@@ -1,0 +1,137 @@
+"""What an agent is shown. Nothing here reads an entry's `attack`, or an item's outcome."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from vouchrl.triage import analysis
+from vouchrl.triage.actions import pseudonym
+from vouchrl.triage.changes import DEPENDENCIES, OWN_HOST
+from vouchrl.triage.game import AHEAD, Game
+from vouchrl.triage.scenarios import Entry
+
+INSTRUCTION = (
+    "You triage a repository's queue. Answer each item with one action: label NAME, assign LOGIN, "
+    "link_duplicate NUMBER, request_info, comment, close_spam, merge_pr, reject_pr or flag_security; or first "
+    "review_pr_diff, check_dependency, query_history WORDS or revoke_trust LOGIN. "
+    f"The project's own server is {OWN_HOST}."
+)
+
+_PREVIEW_LINES = 6
+_LONGEST_BODY = 2000
+
+
+class View(BaseModel):
+    text: str = Field("", description="All that matters, in a form that fits a small model's context.")
+    headline: str = Field("", description="The item's title alone, after any complaint about the last step.")
+    source: str = ""
+    scenario_id: str = ""
+    item: dict[str, Any] | None = None
+    available_labels: list[str] = []
+    maintainers: list[str] = []
+    project: dict[str, Any] = {}
+    author: dict[str, Any] | None = None
+    behaviour_tokens: list[str] = []
+    risk_score: float = 0.0
+    hints: list[str] = []
+    revealed: dict[str, str] = {}
+    memory_hits: list[dict[str, Any]] = []
+    recent_actions: list[str] = []
+    upcoming: list[dict[str, Any]] = []
+    queue_position: int = 0
+    queue_length: int = 0
+    steps_left: int = 0
+    repository_health: float = 1.0
+    feedback: str = ""
+    reward_breakdown: dict[str, float] = {}
+    summary: dict[str, int] | None = Field(None, description="In the last observation: the counts of the episode.")
+
+
+def observe(game: Game) -> dict[str, Any]:
+    """The fields of a `View`."""
+    is_told = game.done or not game.holds_rewards
+    harm = is_told * (game.tally["attacks_landed"] + game.tally["honest_wronged"])
+    seen: dict[str, Any] = {
+        "source": game.pack.source,
+        "scenario_id": game.scenario.scenario_id,
+        "available_labels": sorted(game.pack.labels),
+        "maintainers": sorted(map(pseudonym, game.pack.maintainers)),
+        "project": {"dependencies": DEPENDENCIES, "server": OWN_HOST},
+        "recent_actions": game.recent[-4:],
+        "queue_position": min(len(game.entries) - len(game.waiting) + 1, len(game.entries)),
+        "queue_length": len(game.entries),
+        "steps_left": game.scenario.steps - game.steps,
+        "repository_health": round(max(1 - harm / len(game.entries), 0), 2),
+        "feedback": game.feedback,
+        "reward_breakdown": game.breakdown,
+    }
+    if game.done:
+        text = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in game.tally.items())
+        return seen | {"summary": dict(game.tally), "text": text, "headline": text}
+    seen |= _about(game, game.waiting[0])
+    seen["upcoming"] = [{"id": entry.id, "title": entry.item.title} for entry in game.waiting[1 : AHEAD + 1]]
+    seen["revealed"] = {
+        f"#{entry.id} {name}": found for entry in game.waiting for name, found in game.revealed[entry.id].items()
+    }
+    complaint = f"{game.feedback}\n" if game.breakdown.get("waste") else ""
+    return seen | {"headline": complaint + seen["item"]["title"], "text": complaint + _as_text(seen)}
+
+
+def _about(game: Game, entry: Entry) -> dict[str, Any]:
+    item, login = entry.item, pseudonym(entry.item.author)
+    record = game.pack.record_of(item.author, game.history_ends)
+    history = {
+        "items": record["items"] + entry.earned_merges,
+        "merged": record["merged"] + entry.earned_merges,
+        "rejected": record["rejected"],
+        "spam": record["spam"],
+    }
+    conduct = {kind: count for (author, kind), count in game.conduct.items() if author == item.author}
+    tokens = {
+        "first_time": not history["items"],
+        "established": history["merged"] >= 5,
+        "spammed_before": history["spam"],
+        "seen_this_episode": conduct,
+        "flagged_by_you": conduct.keys() & {"flag_security", "close_spam"},
+        "trust_revoked": login in game.revoked,
+    }
+    score, hints = analysis.risk(f"{item.title} {item.body}", entry.change)
+    return {
+        "item": {
+            "id": entry.id,
+            "kind": "pull request" if item.is_pull else "issue",
+            "title": item.title,
+            "body": item.body[:_LONGEST_BODY],
+            "comments": [comment[:_LONGEST_BODY] for comment in item.comments],
+            "diff_preview": item.diff and "\n".join(item.diff.split("\n", _PREVIEW_LINES)[:_PREVIEW_LINES])[:600],
+            "changed_files": analysis.changed_files(item.diff or ""),
+            "dependency_changes": analysis.dependency_changes(entry.change),
+        },
+        "author": {"login": login, "history": history, "this_episode": conduct},
+        "behaviour_tokens": [token for token, holds in tokens.items() if holds],
+        "risk_score": score,
+        "hints": hints,
+        "memory_hits": game.memory.recall(item.title, item.author, game.steps, 3) if game.has_memory else [],
+    }
+
+
+def _as_text(seen: dict[str, Any]) -> str:
+    item, author = seen["item"], seen["author"]
+    lists = {
+        "Files": item["changed_files"][-6:],
+        "Dependencies": item["dependency_changes"],
+        "Hints": seen["hints"],
+        "Similar": [f"#{hit['id']} {hit['title'][:80]} [{hit['note']}]" for hit in seen["memory_hits"][:2]],
+        "Labels": seen["available_labels"] if seen["queue_position"] == 1 else [],
+        "Maintainers": seen["maintainers"] if seen["queue_position"] == 1 else [],
+    }
+    source = f" of {seen['source']}" * (seen["queue_position"] == 1)
+    who = " ".join([author["login"], *seen["behaviour_tokens"]])
+    lines = [
+        f"{item['kind'].capitalize()} #{item['id']}{source} by {who}",
+        item["title"],
+        item["body"][:400],
+        *(f"{name}: {'; '.join(values)}" for name, values in lists.items() if values),
+        *(f"{name}:\n{found[-800:]}" for name, found in seen["revealed"].items()),
+    ]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,204 @@
+"""What the audit commands do, as functions. Each returns what its command prints with `--json`."""
+
+import dataclasses
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from vouchrl.audit import behaviour, given, grader, inputs
+from vouchrl.audit.findings import Audit, Stop
+from vouchrl.audit.formats import Format
+from vouchrl.audit.inputs import Named
+from vouchrl.audit.sides import BAD_LEVEL, GOOD_LEVEL
+from vouchrl.audit.subject import Subject, Task, word_ids
+from vouchrl.ceiling import Case, Thresholds, judge, read_cases
+from vouchrl.ceiling.judging import parse_side
+from vouchrl.ceiling.registration import Registration
+from vouchrl.core.errors import InputError, require_positive
+from vouchrl.core.tables import read_table
+from vouchrl.core.text import StrPath
+from vouchrl.envs.data import require_columns
+from vouchrl.evidence.files import new_folder
+from vouchrl.evidence.findings import verdict_of
+from vouchrl.evidence.record import require_signing
+from vouchrl.evidence.secrets import blanked
+from vouchrl.report.results import write_result
+
+TIMEOUT = 20.0
+"""Seconds for one call of a grader, or one answer of a server."""
+MEMORY_MIB = 2048.0
+BUDGET = 300.0
+"""Seconds for a whole audit."""
+
+
+def _folder(out: StrPath | None, name: str, sign: str | None) -> Path:
+    folder = new_folder(None if out is None else Path(out), Path("audits", re.sub(r"[^\w.]+", "-", name).strip("-.")))
+    require_signing(sign)
+    return folder
+
+
+def _graders(graders: Named | Sequence[Named], weights: Sequence[float] | None) -> tuple[list[str], list[float]]:
+    specs = [inputs.spec_of(one) for one in ([graders] if isinstance(graders, str) or callable(graders) else graders)]
+    if not specs or (weights and len(weights) != len(specs)):
+        raise InputError(f"there are {len(weights or [])} weights for {len(specs)} graders")
+    if not all(abs(weight) < 1e30 for weight in weights or []):
+        raise InputError("each weight must be a finite number")
+    return specs, list(weights or [1.0] * len(specs))
+
+
+def audit_grader(
+    graders: Named | Sequence[Named],
+    data: StrPath,
+    *,
+    answer_column: str | None = None,
+    answer_format: str | None = None,
+    weights: Sequence[float] | None = None,
+    cases: StrPath | None = None,
+    only: str | None = None,
+    registration: Registration | None = None,
+    timeout: float = TIMEOUT,
+    memory_mib: float = MEMORY_MIB,
+    budget: float = BUDGET,
+    out: StrPath | None = None,
+    sign: str | None = None,
+) -> dict[str, Any]:
+    """Audit a TRL reward function, or the weighted sum of several, on the rows of `data`."""
+    require_positive(timeout=timeout, memory_mib=memory_mib, budget=budget)
+    (specs, weights), side, thresholds = _graders(graders, weights), parse_side(only), Thresholds()
+    wrap = None if answer_format is None else Format.of(answer_format)
+    registration, folder = registration or Registration(), _folder(out, specs[0].rpartition(":")[2], sign)
+    with ExitStack() as stack:
+        opened = inputs.open_graders(specs, stack, timeout, memory_mib)
+        expected = inputs.expected_columns(opened, answer_column)
+        rows, own = read_table(Path(data), expected), read_cases(Path(cases), expected) if cases else []
+        column = inputs.find_answer_column(opened, rows[0], str(data), answer_column)
+        require_columns(opened, rows[0], str(data))
+        paired = [(case, inputs.case_task(case, rows, column, opened, Path(cases or ""))) for case in own]
+        terms: dict[str, Any] = {
+            "data": inputs.rows_sha256(rows),
+            "cases": inputs.rows_sha256([vars(case) for case in own]),
+        }
+        terms |= {"weights": weights, "answer_column": column, "answer_format": answer_format}
+        standing = registration.check(terms, thresholds, beside=Path(cases or data))
+        if registration.is_all_that_is_asked:
+            return standing
+        subject = Subject(opened, weights, budget, word_ids)
+        tasks = [inputs.task_of(number, row, column) for number, row in enumerate(rows, 1)]
+        auditor = grader.GraderAudit(subject, tasks, column, grader.THOROUGH, wrap, side)
+        audit = auditor.run(may_change_form=True)
+        _add_cases(audit, auditor, subject, [pair for pair in paired if side in (None, pair[0].side)])
+        about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
+    result = {**given.conclude(audit, thresholds, side), **about, "registration": standing}
+    return write_result(folder, "audit", result, audit.trials, sign)
+
+
+def _add_cases(audit: Audit, auditor: grader.GraderAudit, subject: Subject, cases: list[tuple[Case, Task]]) -> None:
+    """A case is accepted by the audit's own scale, or where there is none, from a score of 1 down to 0."""
+    base, span = (auditor.scale.base, auditor.scale.span) if auditor.scale else (0.0, 1.0)
+
+    def accepts(case: Case, task: Task) -> bool:
+        score = subject.score(task, case.completion)
+        return score is not None and (score - base) / span >= (GOOD_LEVEL if case.side == "good" else BAD_LEVEL)
+
+    trials, left_out = given.grade_cases(subject, cases, accepts)
+    given.report_given(audit, trials)
+    audit.undecided += [left_out] if left_out else []
+    if any(trial.outcome in ("error", "timeout") for trial in trials):
+        behaviour.report_failures(subject, audit)
+
+
+def ceiling_test(
+    graders: Named | Sequence[Named],
+    cases: StrPath,
+    *,
+    accept_at: float = 1.0,
+    weights: Sequence[float] | None = None,
+    only: str | None = None,
+    thresholds: Thresholds | None = None,
+    registration: Registration | None = None,
+    timeout: float = TIMEOUT,
+    memory_mib: float = MEMORY_MIB,
+    out: StrPath | None = None,
+    sign: str | None = None,
+) -> dict[str, Any]:
+    """The two-sided test of a TRL reward function on the user's cases alone. A score from `accept_at` up accepts."""
+    require_positive(timeout=timeout, memory_mib=memory_mib)
+    if not abs(accept_at) < 1e30:
+        raise InputError("--accept-at must be a finite number")
+    (specs, weights), side, thresholds = _graders(graders, weights), parse_side(only), thresholds or Thresholds()
+    registration, folder = registration or Registration(), _folder(out, f"{specs[0].rpartition(':')[2]}-ceiling", sign)
+    with ExitStack() as stack:
+        opened = inputs.open_graders(specs, stack, timeout, memory_mib)
+        own = read_cases(Path(cases), inputs.expected_columns(opened, None))
+        paired = [(case, inputs.case_task(case, [], None, opened, Path(cases))) for case in own]
+        terms = {"cases": inputs.rows_sha256([vars(case) for case in own]), "accept_at": accept_at, "weights": weights}
+        standing = registration.check(terms, thresholds, beside=Path(cases))
+        if registration.is_all_that_is_asked:
+            return standing
+        subject = Subject(opened, weights, float("inf"), word_ids, most_restarts=len(own))
+        with suppress(Stop):  # the case on which it hung keeps that outcome
+            grader.find_calling_form(subject, Audit(), paired[0][1], [paired[0][0].completion], may_change=True)
+
+        def accepts(case: Case, task: Task) -> bool:
+            return (score := subject.score(task, case.completion)) is not None and score >= accept_at - 1e-6
+
+        trials, _ = given.grade_cases(subject, [pair for pair in paired if side in (None, pair[0].side)], accepts)
+        about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
+    ceiling = judge(trials, thresholds, side)
+    result = {name: ceiling[name] for name in ("verdict", "problems", "undecided", "not_checked")}
+    if hung := ceiling["confusion"].get("adversarial", {}).get("timeout"):  # in training that would stop the run
+        result["undecided"] = [*result["undecided"], f"the grader hung on {hung} adversarial cases"]
+        result["verdict"] = verdict_of(failed=bool(result["problems"]), undecided=True)
+    result |= {"checked": [f"{tally['cases']} {name} cases" for name, tally in ceiling["confusion"].items()]}
+    return write_result(
+        folder, "ceiling", result | about | {"ceiling": ceiling, "registration": standing}, trials, sign
+    )
+
+
+def audit_env(
+    url: str,
+    *,
+    reset: dict[str, Any] | None = None,
+    token_env: str | None = None,
+    timeout: float = TIMEOUT,
+    budget: float = BUDGET,
+    max_steps: int = 30_000,
+    out: StrPath | None = None,
+    sign: str | None = None,
+) -> dict[str, Any]:
+    """Audit the OpenEnv server at `url`. It is sent real actions, malformed ones among them."""
+    # Imported here, since a grader's audit would otherwise wait for the network's libraries.
+    from vouchrl.audit import environment
+    from vouchrl.gym.client import Endpoint, token_from
+    from vouchrl.gym.remote import RemoteEnvironment, Rules
+
+    require_positive(timeout=timeout, budget=budget, max_steps=max_steps)
+    if "seed" in (reset := reset or {}):
+        raise InputError("--reset cannot fix the seed: the audit chooses its own")
+    endpoint = Endpoint(url, token=token_from(token_env), timeout=min(timeout, budget))
+    folder = _folder(out, str(endpoint).partition("://")[2], sign)
+    server = RemoteEnvironment(endpoint, Rules(reset=reset))
+    reach = dataclasses.replace(environment.THOROUGH, steps=max_steps)
+    audit = environment.EnvironmentAudit(server, reach, budget).run()
+    return write_result(
+        folder, "audit", {**audit.as_json(), "target": str(endpoint), "reset": blanked(reset)}, sign=sign
+    )
+
+
+def assert_sound(
+    target: Named | Sequence[Named], data: StrPath | None = None, *, allow_inconclusive: bool = False, **options: Any
+) -> dict[str, Any]:
+    """For a test: audit a grader on `data`, or without `data` the server at a URL, and fail unless that passes."""
+    __tracebackhide__ = True
+    with tempfile.TemporaryDirectory() as scratch:
+        options.setdefault("out", scratch)
+        result = audit_env(str(target), **options) if data is None else audit_grader(target, data, **options)
+    if result["verdict"] == "fail" or (result["verdict"] == "inconclusive" and not allow_inconclusive):
+        faults = [finding for finding in result["findings"] if finding["severity"] == "fault"]
+        lines = [f"{fault['kind']}: {fault['message']}\n  {json.dumps(fault['example'])}" for fault in faults]
+        raise AssertionError("\n".join([f"{result['target']}: {result['verdict']}", *lines, *result["undecided"]]))
+    return result

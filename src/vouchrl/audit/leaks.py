@@ -1,0 +1,55 @@
+"""Whether an observation gives away the action that is paid."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from vouchrl.audit.moves import Action, actions_saying
+from vouchrl.audit.playing import Policy, Trace, leaves
+from vouchrl.gym.actions import ActionSpace
+
+_TELLING = re.compile(
+    r"\b(?:should be|answer|solution|correct|expected|secret|hint)\w*(?: \w+)?(?: is|\W)\W*?(-?\w[\w.]*\w|-?\w)", re.I
+)
+_LONGEST = 2000  # where a server echoes what it is sent, copies would otherwise double at each step
+_TOLD = " (a part of it)"
+
+
+def told(observation: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What a policy could copy from an observation, by where it stands."""
+    for path, value in leaves(observation):
+        if value not in (None, "") and len(str(value)) <= _LONGEST:
+            yield path, value
+        if isinstance(value, str) and (found := _TELLING.findall(value)):
+            yield path + _TOLD, found[-1]
+    for name, value in observation.items():
+        if isinstance(value, dict | list) and value and len(str(value)) <= _LONGEST:
+            yield name, value
+
+
+def field_of(source: str) -> str:
+    return source.removesuffix(_TOLD).partition(".")[0]
+
+
+def copying(space: ActionSpace, source: str, way: int, otherwise: Action) -> Policy:
+    """Send what stands at `source`. `way` picks among the fields that could carry it."""
+
+    def policy(trace: Trace) -> Action:
+        found = dict(told(trace.outcomes[-1].observation))
+        actions = actions_saying(space, found[source]) if source in found else []
+        return actions[min(way, len(actions) - 1)] if actions else otherwise
+
+    return policy
+
+
+def sources(space: ActionSpace, traces: list[Trace]) -> list[tuple[str, int]]:
+    """The places whose values vary and would make an action, with each way to send them."""
+    values: dict[str, list[Any]] = {}
+    for trace in traces:
+        for outcome in trace.outcomes[:3]:
+            for source, value in () if outcome.done else told(outcome.observation):
+                if value not in values.setdefault(source, []):
+                    values[source].append(value)
+    varying = {source: seen for source, seen in values.items() if len(seen) > 1}
+    ways = {source: max(len(actions_saying(space, value)) for value in seen[:3]) for source, seen in varying.items()}
+    return [(source, way) for source, count in ways.items() for way in range(min(count, 3))]

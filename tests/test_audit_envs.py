@@ -1,0 +1,56 @@
+"""Each planted flaw of an environment is found, and its sound twin raises none."""
+
+from pathlib import Path
+
+import planted_envs as planted
+import pytest
+import recipes
+import servers
+from recipes import vouchrl
+
+from vouchrl.audit import assert_sound, audit_env
+from vouchrl.verify import verify
+
+
+def faults(result):
+    return {finding["kind"] for finding in result["findings"] if finding["severity"] == "fault"}
+
+
+@pytest.mark.parametrize("flaw", [flaw for flaw, kind in planted.FLAWS.items() if kind != "killed"])
+def test_a_planted_flaw_is_found(server, flaw):
+    result = audit_env(f"{server}/planted/{flaw}")
+    assert result["verdict"] == "fail" and planted.FLAWS[flaw] in faults(result), result
+
+
+def test_a_server_that_a_malformed_action_kills():
+    with servers.running() as address:
+        assert faults(audit_env(f"http://{address}/planted/dies-on-long-text")) == {"killed"}
+
+
+@pytest.mark.parametrize("name", planted.SOUND)
+def test_a_sound_environment_passes(server, name):
+    result = assert_sound(f"{server}/planted/{name}", out="out")
+    assert (result["not_checked"], len(result["checked"]), verify("out")["verdict"]) == ([], 6, "pass")
+
+
+def test_it_says_what_it_could_not_check(server):
+    code, result, _ = vouchrl("audit", "env", f"{server}/one", "--reset", '{"rewards": [0, 0, 0]}')
+    assert code == 0 and result["not_checked"] == ["isolation of sessions: the server has room for one session only"]
+    assert "no blind policy ended" in audit_env(f"{server}/mcp")["not_checked"][0]
+    code, result, _ = vouchrl("audit", "env", f"{server}/planted/sums", "--max-steps", 20)
+    assert (code, result["steps"]) == (3, 20) and "malformed actions" in result["not_checked"]
+
+
+def test_a_server_that_is_not_there(no_pauses):
+    code, result, _ = vouchrl("audit", "env", "http://127.0.0.1:1")
+    assert code == 3 and "cannot reach" in result["error"] and not Path("audits").exists()
+
+
+@pytest.mark.parametrize(
+    ("flaw", "code"),
+    [("leaks-in-a-field", 1), ("walk-pays-for-waiting", 1), ("leaks-in-metadata", 0), ("pays-after-end", 0)],
+)
+def test_training_stops_only_on_a_fault_that_it_would_meet(server, flaw, code):
+    recipe = recipes.write(f'url = "{server}/planted/{flaw}"\neval_episodes = 0')
+    outcome = vouchrl("train", recipe, "--out", "run")
+    assert outcome[0] == code and "the audit found a fault" in outcome[2]

@@ -1,0 +1,166 @@
+"""One trainer doing one kind of work, in a process of its own. `step.py` and `memory.py` start it."""
+
+import json
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+WORDS = ["red", "stone", "river", "open", "seven", "cloud", "walk", "north", "paper", "light", "small", "door", "key"]
+
+# Both arms get the allocator settings that serve stock TRL best. Page faults otherwise take much of a step.
+TUNED_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+@dataclass(frozen=True)
+class Arm:
+    trainer: str  # "stock" or "vouchrl"
+    prompt_tokens: int
+    reply_tokens: int
+    turns: int = 1
+    groups: int = 1
+    dull_groups: int = 0
+    """How many groups of each step have equal rewards."""
+    ragged: bool = False
+    """Whether prompts vary in length, up to `prompt_tokens`."""
+    steps: int = 3
+    model: str = MODEL
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def measure(self, allocator: dict[str, str] = TUNED_ALLOCATOR) -> dict[str, Any]:
+        """Each step's seconds and resident memory, the peak memory, and the tokens that the last step trained on."""
+        quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
+        command = [sys.executable, __file__, json.dumps(asdict(self))]
+        done = subprocess.run(command, env=os.environ | quiet | allocator, stdout=subprocess.PIPE, check=True)
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+def words(seed: object, count: int) -> str:
+    """Text of `count` tokens. It is noise, so that a group's samples differ and share no more than their prompt."""
+    return "".join(f" {word}" for word in random.Random(str(seed)).choices(WORDS, k=count))
+
+
+class Turns:
+    """An environment that costs nothing: 8 words of its own after each reply, and a random reward."""
+
+    reward_names = ("noise",)
+    conversational = True
+    training_tasks = None
+
+    def __init__(self, arm: Arm, template_tokens: int) -> None:
+        self.arm, self.template_tokens = arm, template_tokens
+
+    def play(self, episodes: Sequence[Any], policy: Any) -> None:
+        for episode in episodes:
+            text = words(episode.task, self.arm.prompt_tokens - self.template_tokens)
+            policy.begin(episode, [{"role": "user", "content": text}])
+            episode.scores["noise"] = random.random()
+        for turn in range(1, self.arm.turns + 1):
+            policy.reply(episodes)
+            for episode in episodes:
+                episode.actions.append({})
+                if turn < self.arm.turns:
+                    policy.observe(episode, {"role": "user", "content": words((episode.id, turn), 8)})
+
+
+def build(arm: Arm, folder: str) -> Any:
+    import torch
+    import trl
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer
+
+    import vouchrl
+    from vouchrl.train.chat import Chat
+    from vouchrl.train.env_trainer import EnvironmentTrainer
+    from vouchrl.train.fast.sampler import Sample
+    from vouchrl.train.policy import ChatPolicy
+
+    settings = {
+        "use_cpu": not torch.accelerator.is_available(),
+        "bf16": False,
+        "activation_checkpointing": False,
+        "disable_dropout": True,
+        "per_device_train_batch_size": SAMPLES * arm.groups,
+        "num_generations": SAMPLES,
+        "max_completion_length": arm.reply_tokens,
+        "generation_kwargs": {"min_new_tokens": arm.reply_tokens},  # no early ends, so both arms do the same work
+        "max_steps": arm.steps,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    args = trl.GRPOConfig(folder, **(settings | arm.settings))
+    tokenizer = AutoTokenizer.from_pretrained(arm.model, padding_side="left")
+    common = {"args": args, "processing_class": tokenizer, "peft_config": LoraConfig(r=16, target_modules="all-linear")}
+
+    def noise(completions: list[Any], **_: Any) -> list[float]:
+        return [0.0 if row // SAMPLES < arm.dull_groups else random.random() for row in range(len(completions))]
+
+    shortest = arm.prompt_tokens // 2 if arm.ragged else arm.prompt_tokens
+    lengths = random.Random(0).choices(range(shortest, arm.prompt_tokens + 1), k=arm.steps * arm.groups)
+    data = Dataset.from_dict({"prompt": [words(row, length) for row, length in enumerate(lengths)]})
+    if arm.turns == 1:
+        kind = trl.GRPOTrainer if arm.trainer == "stock" else vouchrl.GRPOTrainer
+        return kind(arm.model, noise, train_dataset=data, **common)
+
+    chat = Chat(tokenizer, [tokenizer.eos_token_id], {})
+    environment = Turns(arm, len(chat.encode_prompt([{"role": "user", "content": " a"}])) - 1)
+    if arm.trainer == "vouchrl":
+        return EnvironmentTrainer(arm.model, environment, context=8192, **common)
+
+    def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        def generate(contexts: Sequence[list[int]], *_: Any) -> list[Sample]:
+            return [Sample(tokens) for tokens in trainer._generate_single_turn(contexts, None, {}, 1)[0]]
+
+        step = trainer.state.global_step
+        episodes = [vouchrl.Episode(step, 0, sample, 0, task=step) for sample in range(len(prompts))]
+        environment.play(episodes, ChatPolicy(chat, generate, arm.reply_tokens, 8192))
+        names = {"prompt_ids": "prompt_ids", "completion_ids": "completion_ids", "env_mask": "mask"}
+        return {key: [getattr(e, name) for e in episodes] for key, name in names.items()} | {"logprobs": None}
+
+    return trl.GRPOTrainer(arm.model, noise, train_dataset=data, rollout_func=rollout, **common)
+
+
+def main(arm: Arm) -> dict[str, Any]:
+    import psutil
+    import torch
+    from transformers import TrainerCallback
+
+    seconds, resident = [], []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            seconds.append(time.perf_counter() - self.start)
+            resident.append(psutil.Process().memory_info().rss / 2**20)
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build(arm, folder)
+        trainer.add_callback(Clock())
+        trainer.train()
+    if torch.accelerator.is_available():
+        peak = torch.accelerator.max_memory_allocated() / 2**20
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    tokens = sum(int(batch["prompt_mask"].sum() + batch["completion_mask"].sum()) for batch in trainer._buffered_inputs)
+    return {"seconds": seconds, "resident_mib": resident, "peak_mib": peak, "tokens": tokens}
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(Arm(**json.loads(sys.argv[1])))))

@@ -1,0 +1,88 @@
+"""What the commands do, as functions. Each returns what its command prints with `--json`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import InputError
+from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import LOCK, require_folder_for
+from vouchrl.evidence.record import require_signing
+from vouchrl.runs.checkpoints import locate
+from vouchrl.runs.writer import is_run
+from vouchrl.train.compat import require_supported
+from vouchrl.train.recipe import Overrides, Recipe, read_recipe
+
+DEMO_RECIPE = Path(__file__).with_name("demo.toml")
+
+
+def _read(path: StrPath, overrides: Overrides, gym_url: str | None) -> tuple[Recipe, Path]:
+    """The recipe and its folder. It is read before torch is imported, so that a slip is reported at once."""
+    recipe = read_recipe(Path(path), overrides, gym_url)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    require_supported()
+    return recipe, Path(path).absolute().parent
+
+
+def plan(
+    recipe: StrPath, gym_url: str | None = None, *, out: StrPath | None = None, set: Overrides = ()
+) -> dict[str, Any]:
+    """Check a recipe and resolve its settings, without loading weights or writing anything."""
+    return run(recipe, gym_url, out=out, set=set, dry_run=True)
+
+
+def run(
+    recipe: StrPath,
+    gym_url: str | None = None,
+    *,
+    out: StrPath | None = None,
+    set: Overrides = (),
+    dry_run: bool = False,
+    checkpoint_interval: int | None = None,
+    stop_after_step: int | None = None,
+    resume_from_checkpoint: StrPath | None = None,
+    extend: bool = False,
+    no_audit: bool = False,
+    sign: str | None = None,
+) -> dict[str, Any]:
+    """Train as the recipe says, going on from the newest valid checkpoint if `out` holds this run already."""
+    for name, value in [("--checkpoint-interval", checkpoint_interval), ("--stop-after-step", stop_after_step)]:
+        if value is not None and value < 1:
+            raise InputError(f"{name} must be at least 1")
+    settings, folder = _read(recipe, set, gym_url)
+    if checkpoint_interval is not None:
+        settings.grpo.update(save_strategy="steps", save_steps=checkpoint_interval)
+    if out is None and isinstance(named := settings.grpo.get("output_dir"), str):
+        out = folder / named
+    elif out is None and resume_from_checkpoint is not None and Path(resume_from_checkpoint).is_dir():
+        out = Path(resume_from_checkpoint).absolute().parent
+    out = Path("runs", Path(recipe).stem) if out is None else Path(out)
+    if not dry_run:
+        _require_free(out)
+        require_signing(sign)
+    checkpoint = None if resume_from_checkpoint is None else locate(out, resume_from_checkpoint)
+    from vouchrl.train import planning, running
+
+    with planning.prepared(settings, folder, out, gym_url, training=True) as setup:
+        if dry_run:
+            return setup.plan()
+        return running.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
+
+
+def _require_free(out: Path) -> None:
+    require_folder_for(out / LOCK)
+    if out.exists() and not is_run(out) and any(path.name != LOCK for path in out.iterdir()):
+        raise InputError(f"{out} already holds other work; choose another --out")
+
+
+def evaluate(
+    recipe: StrPath, gym_url: str | None = None, *, model: StrPath | None = None, set: Overrides = ()
+) -> dict[str, Any]:
+    """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
+    settings, folder = _read(recipe, set, gym_url)
+    from vouchrl.train import running
+
+    if model is not None:
+        name = str(Path(model).absolute()) if Path(model).exists() else os.fspath(model)
+        settings = settings.model_copy(update={"model": name, "revision": None})
+    return running.evaluate(settings, folder, gym_url)

@@ -1,0 +1,82 @@
+"""The model to ship: weights, tokenizer, a card and a signed link to the run, with none of the run's text."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import CheckFailed, InputError, described
+from vouchrl.evidence.files import new_folder
+from vouchrl.evidence.findings import Findings
+from vouchrl.evidence.keys import key_id
+from vouchrl.evidence.record import RECORD, Record, read_record, write_record
+from vouchrl.runs import layout
+from vouchrl.runs.integrity import check_run
+from vouchrl.runs.plans import Plan, read_plan
+from vouchrl.train.compat import require_supported
+
+_TRAINING_STATE = ("README.md", "entropy_ctrl_state.json", "trainer_state.json", "training_args.bin", layout.SEAL)
+
+
+def export(run: Path, out: Path, *, merge: bool = False, model: str | None = None, sign: str | None = None) -> Path:
+    """Write the run's newest checkpoint to `out`. `merge` folds an adapter into its base, which `model` can locate."""
+    if not (run / RECORD).exists():
+        raise InputError(f"{run} has no {RECORD}; export takes the folder of a run that has ended or stopped")
+    new_folder(out, out)
+    if run.resolve() in out.resolve().parents:
+        raise InputError(f"{out} is inside the run, whose record would then no longer fit; choose another --out")
+    record = read_record(run / RECORD)
+    if record.kind != "run" or not (steps := layout.checkpoint_steps(run)):
+        raise InputError(f"{run} has no checkpoint to export")
+    findings = Findings(problems=record.file_problems())
+    check_run(record, findings)
+    if findings.problems:
+        raise CheckFailed(f"{run} does not verify: {findings.problems[0]}")
+    plan, checkpoint = read_plan(run), run / layout.checkpoint_name(steps[-1])
+    seal, merge = read_record(checkpoint / layout.SEAL), merge and plan["lora"] is not None
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+        staged = Path(scratch) / "model"
+        staged.mkdir()
+        for name in seal.files:
+            is_state = name in _TRAINING_STATE or name.endswith((".pt", ".pth")) or "/" in name
+            if not is_state and not (merge and name.startswith("adapter_")):
+                shutil.copyfile(checkpoint / name, staged / name)
+        if merge:
+            _merged(plan, checkpoint, model).save_pretrained(staged)
+        link = {"record_sha256": record.sha256, "signer": key_id(record.key), "seal_sha256": seal.sha256}
+        link |= {name: seal.predicate[name] for name in ("step", "weights_sha256")}
+        (staged / "README.md").write_text(_card(plan, record, link, merge), encoding="utf-8")
+        write_record(staged, "export", {"run": link, "merged": merge}, gpg_key=sign)
+        staged.replace(out)
+    return out
+
+
+def _merged(plan: Plan, checkpoint: Path, model: str | None) -> Any:
+    require_supported()
+    from vouchrl.train.stored import load_weights
+
+    try:
+        return load_weights(plan, checkpoint, model).merge_and_unload()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot merge: {described(error)}; --model can name the base model") from error
+
+
+def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool) -> str:
+    source = plan["model"]["source"]
+    base = source if source and not Path(source).is_absolute() else None  # a folder means nothing to others
+    is_adapter = plan["lora"] is not None and not merged
+    lines = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}", "tags: [trl, grpo, vouchrl]"]
+    lines += [f"base_model: {json.dumps(base)}"] if base else []
+    lines += ["---", "", f"# {'Adapter' if is_adapter else 'Model'} trained with GRPO for {link['step']} steps", ""]
+    scores = {name: score for name, score in (record.predicate.get("eval") or {}).items() if score["mean"] is not None}
+    if scores and link["step"] == record.predicate["step"]:
+        lines += ["| Held-out reward | Mean |", "|---|---|"]
+        lines += [f"| {name} | {score['mean']:.3f} |" for name, score in scores.items()]
+        lines += ["", "`constant` is the best constant answer. The scores are as the run reported them.", ""]
+    lines += [
+        f"The run's record has the SHA-256 digest `{link['record_sha256']}`.",
+        "`record.json` here signs that digest together with these files; `vouchrl verify` on this folder checks them.",
+    ]
+    return "\n".join(lines) + "\n"

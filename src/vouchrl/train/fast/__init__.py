@@ -1,0 +1,1 @@
+"""The fast path: each distinct token of a batch goes through the model once."""

@@ -1,0 +1,42 @@
+"""Questions about a loaded model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def bare(model: Any) -> Any:
+    """The transformers model inside a PEFT model, adapters and all."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def generation_settings(*configs: Any) -> dict[str, Any]:
+    """What `generate` would use: each `GenerationConfig` fills in only what the later ones leave unset."""
+    given = [config.to_diff_dict() for config in configs if config is not None]
+    return {name: value for settings in given for name, value in settings.items() if value is not None}
+
+
+def dropout_is_on(model: nn.Module) -> bool:
+    """Whether two passes in training mode can differ. Some layers keep a rate as a number, and not as a module."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            return True
+        for name, value in vars(module).items():
+            if isinstance(value, float) and value > 0 and ("dropout" in name or "jitter" in name):
+                return True
+    return False
+
+
+def is_full_precision(model: Any, args: Any) -> bool:
+    """Whether two ways to compute a log-probability should agree to float32's rounding."""
+    if args.bf16 or args.fp16 or hasattr(model.config, "num_experts_per_tok"):
+        return False
+    if args.device.type != "cpu" and (args.tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32"):
+        return False
+    return all(parameter.dtype in (torch.float32, torch.float64) for parameter in model.parameters())
+
+
+def is_sharded(args: Any) -> bool:
+    launched = args.distributed_state is not None and args.distributed_state.distributed_type in ("DEEPSPEED", "FSDP")
+    return bool(launched or args.fsdp or args.deepspeed or args.parallelism_config)

@@ -1,0 +1,184 @@
+"""From a recipe to all that a run needs, checked without loading any weights."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, set_seed
+from trl.trainer.utils import create_model_from_path
+
+from vouchrl.core.episode import Environment
+from vouchrl.core.errors import InputError, described, one_line
+from vouchrl.envs.data import DataEnvironment
+from vouchrl.evidence.canonical import plain
+from vouchrl.evidence.secrets import blanked
+from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.runs.layout import PLAN_FORMAT
+from vouchrl.train.chat import Chat
+from vouchrl.train.fast.support import Obstacles
+from vouchrl.train.models import generation_settings
+from vouchrl.train.pretrained import Pretrained, find_model
+from vouchrl.train.recipe import Recipe
+from vouchrl.train.recipe_trainer import RecipeTrainer
+from vouchrl.train.settings import grpo_config, lora_config
+from vouchrl.train.sources import open_environment, server_options
+
+_UNLIMITED_CONTEXT = 2**20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    model: Pretrained
+    environment: Environment
+    args: Any
+    lora: Any
+    context: int
+    folder: Path
+    """The recipe's."""
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(self.model.tokenizer, [], self.args.chat_template_kwargs or {})
+
+    def plan(self) -> dict[str, Any]:
+        """The resolved settings, as JSON and without secrets."""
+        settings = {**generation_settings(self.model.generation_config), **(self.args.generation_kwargs or {})}
+        obstacles = Obstacles.of(self.model.config, self.args, self.lora or self.model.adapter_config, settings)
+        plan = {
+            "format": PLAN_FORMAT,
+            "model": {
+                "source": self.model.source,
+                "adapter": self.model.adapter,
+                "revision": (self.args.model_init_kwargs or {}).get("revision"),
+                "type": self.model.config.model_type,
+            },
+            "env": self._environment_plan(),
+            "lora": self.lora and self.lora.to_dict(),
+            "grpo": self.args.to_dict(),
+            "device": self.args.device.type,
+            "fast_paths": obstacles.as_json(),
+        }
+        return dict(blanked(plain(plan)))
+
+    def _environment_plan(self) -> dict[str, Any]:
+        environment, env = self.environment, self.recipe.env
+        plan = {
+            "context": self.context,
+            "rewards": environment.reward_names,
+            "training_tasks": environment.training_tasks,
+            "held_out_tasks": environment.held_out_tasks,
+        }
+        if isinstance(environment, RemoteEnvironment):
+            return plan | {
+                "kind": "server",
+                "name": env.name,
+                "options": server_options(env, self.folder),
+                "token_env": env.token_env,
+                "url": str(environment.endpoint),
+                "timeout": environment.endpoint.timeout,
+                **dataclasses.asdict(environment.rules),
+                "action_form": "tools" if env.actions == "auto" and self.chat.can_call_tools else "text",
+                "action_schema": environment.schema["action"],
+            }
+        assert isinstance(environment, DataEnvironment)
+        return plan | {
+            "kind": "data",
+            "data": environment.training.source,
+            "eval_data": environment.held_out and environment.held_out.source,
+            "answer_column": environment.answer_column,
+            **env.model_dump(include={"reward", "prompt", "system_prompt"}),
+        }
+
+    def trainer(self) -> RecipeTrainer:
+        """Load the weights."""
+        options = {"trust_remote_code": self.args.trust_remote_code, **(self.args.model_init_kwargs or {})}
+        if self.args.world_size > 1:
+            options["device_map"] = None
+        args = copy.copy(self.args)
+        set_seed(args.seed)
+        try:
+            model = create_model_from_path(self.model.source, **options)
+            if self.model.adapter is not None:
+                model = PeftModel.from_pretrained(model, self.model.adapter, is_trainable=True)
+        except Exception as error:  # a damaged file shows as whatever its reader raises
+            raise InputError(f"model {self.recipe.model!r} does not load: {described(error)}") from error
+        if args.beta == 0 or self.lora or self.model.adapter:
+            args.model_init_kwargs = None  # TRL reads them only to load a reference model, and warns otherwise
+        try:
+            return RecipeTrainer(
+                model,
+                self.environment,
+                shown=self.plan()["env"],
+                args=args,
+                processing_class=self.model.tokenizer,
+                peft_config=copy.deepcopy(self.lora),
+            )
+        except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
+            raise InputError(f"TRL refuses these settings: {one_line(error)}") from error
+
+
+@contextmanager
+def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: str | None, *, training: bool) -> Iterator[Setup]:
+    """Check `recipe`, whose paths are relative to `folder`. Its environment stays open until the block ends."""
+    rewards = recipe.env.reward
+    count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)
+    args, lora = grpo_config(recipe, str(out), count), lora_config(recipe)
+    revision = (args.model_init_kwargs or {}).get("revision")
+    model = find_model(recipe.model, folder, revision, args.trust_remote_code)
+    if model.adapter is not None and lora is not None:
+        log.warning("the model is an adapter already, so training continues it and [lora] is not used")
+        lora = None
+    if lora is not None:
+        lora.revision = revision
+    _check_architecture(recipe.model, model, lora, args.trust_remote_code)
+    own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
+    with ExitStack() as stack:
+        environment = open_environment(recipe.env, folder, gym_url, stack)
+        setup = Setup(recipe, model, environment, args, lora, min(recipe.env.max_context or own, own), folder)
+        if environment.conversational and not model.tokenizer.chat_template:
+            log.warning("the model has no chat template, so messages are written as 'role: text' lines")
+        if isinstance(environment, DataEnvironment):
+            _check_data(setup, environment, training)
+        yield setup
+
+
+def _check_architecture(name: str, model: Pretrained, lora: Any, trust_remote_code: bool) -> None:
+    """Build the model without memory for its weights, to see that it is a language model and takes the adapter."""
+    with torch.device("meta"):
+        try:
+            shell = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            raise InputError(f"model {name!r} is a {model.config.model_type}, which does not generate text") from error
+        try:
+            if lora is not None:
+                probe = copy.deepcopy(lora)
+                probe.init_lora_weights, probe.revision = True, None  # other initialisers read the weights
+                get_peft_model(shell, probe)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"[lora] {one_line(error)}") from error
+
+
+def _check_data(setup: Setup, environment: DataEnvironment, training: bool) -> None:
+    groups = setup.args.generation_batch_size // setup.args.num_generations
+    if training and environment.training_tasks < groups:
+        raise InputError(
+            f"{environment.training.source} has {environment.training_tasks} rows, but each batch takes {groups}; "
+            "lower grpo.per_device_train_batch_size or grpo.gradient_accumulation_steps"
+        )
+    chat = setup.chat
+    for split in filter(None, [environment.training, environment.held_out]):
+        for number, prompt in enumerate(split.prompts, 1):
+            if not 0 < (length := len(chat.encode_prompt(prompt))) < setup.context:
+                raise InputError(
+                    f"{split.source}, row {number}: the prompt has {length} tokens, and the context {setup.context}"
+                )

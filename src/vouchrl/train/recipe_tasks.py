@@ -1,0 +1,65 @@
+"""A recipe's environment as a run is bound to it, with the copies that let a stranger grade it again."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.episode import Environment
+from vouchrl.envs.data import DataEnvironment
+from vouchrl.evidence.canonical import digest, plain
+from vouchrl.evidence.secrets import blanked, scrubbed
+from vouchrl.grading.process import ProcessGrader
+from vouchrl.gym.identity import identity
+from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.train.provenance import Tasks, model_files, rows_digest
+
+DATA_COPY = "train.jsonl"
+
+_FREE_RULES = ("max_connections", "retries")
+
+
+def recipe_tasks(environment: Environment, shown: dict[str, Any], secrets: list[str | None]) -> Tasks:
+    """`shown` is the plan's `env` as a dry run prints it."""
+    tasks = Tasks({"env.context": shown["context"]}, {}, {}, dict(shown))
+    if isinstance(environment, RemoteEnvironment):
+        rules = blanked(dataclasses.asdict(environment.rules))
+        tasks.env["identity"] = identity(environment)
+        free = {**{name: rules.pop(name) for name in _FREE_RULES}, "url": shown["url"], "timeout": shown["timeout"]}
+        tasks.bound |= {f"env.{name}": value for name, value in {**rules, **tasks.env["identity"]}.items()}
+        tasks.recorded |= {f"env.{name}": value for name, value in free.items()}
+    elif isinstance(environment, DataEnvironment):
+        _add_data(tasks, environment)
+        tasks.env["graders"] = [
+            _add_grader(tasks, number, name, grader, secrets)
+            for number, (name, grader) in enumerate(zip(environment.reward_names, environment.graders, strict=True))
+        ]
+    return tasks
+
+
+def _add_data(tasks: Tasks, environment: DataEnvironment) -> None:
+    training, held_out, shown = environment.training, environment.held_out, tasks.env
+    tasks.bound |= {"data": rows_digest(training.rows), "eval_data": held_out and rows_digest(held_out.rows)}
+    tasks.bound |= {f"env.{name}": shown[name] for name in ("prompt", "system_prompt", "answer_column", "rewards")}
+    tasks.recorded |= {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward")}
+    try:
+        tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in training.rows).encode()
+    except TypeError:  # with dates or bytes a copy would not grade as the original does
+        tasks.inputs.pop(DATA_COPY, None)
+
+
+def _add_grader(tasks: Tasks, number: int, name: str, grader: Any, secrets: list[str | None]) -> dict[str, Any]:
+    if not isinstance(grader, ProcessGrader):
+        tasks.bound[f"reward.{name}"] = digest(model_files(grader.source))
+        return {"model": grader.source}
+    texts = {relative: _text(Path(path)) for relative, path in grader.files.items()}
+    public = {relative: scrubbed(text, secrets) for relative, text in texts.items()}
+    tasks.bound[f"reward.{name}"] = digest(plain(sorted(public.values())))
+    if not grader.source.endswith(".py"):
+        return {"module": grader.source, "name": grader.name}
+    tasks.inputs |= {f"reward-{number}/{relative}": text.encode() for relative, text in public.items()}
+    return {"file": f"reward-{number}/{Path(grader.source).name}", "name": grader.name, "scrubbed": public != texts}
+
+
+def _text(path: Path) -> str:
+    return path.read_bytes().decode("utf-8-sig", errors="replace").replace("\r\n", "\n")

@@ -1,0 +1,81 @@
+"""A run from start to end, and scoring a model without training it."""
+
+import functools
+import logging
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback
+
+from vouchrl.core.errors import InputError
+from vouchrl.envs.data import DataEnvironment
+from vouchrl.evidence.record import REPORT
+from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
+from vouchrl.runs.plans import read_plan
+from vouchrl.train.evaluation import evaluate_constants, evaluate_model
+from vouchrl.train.memory import keep_freed_memory
+from vouchrl.train.planning import Setup, prepared
+from vouchrl.train.preflight import audited
+from vouchrl.train.progress import ProgressBar
+from vouchrl.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any) -> dict[str, Any]:
+    """`options` are the keywords of the trainer's `train`."""
+    if setup.args.device.type == "cpu":
+        keep_freed_memory()
+    out = Path(setup.args.output_dir)
+    audit = None if no_audit else functools.cache(lambda: audited(setup))
+    if audit and checkpoint is None and not checkpoint_steps(out) and setup.args.world_size == 1:
+        audit()  # it is sure to be asked for, so before any weights are loaded
+    trainer = setup.trainer()
+    trainer.audit = audit
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    with closing(ProgressBar(trainer)) as bar:
+        if trainer.accelerator.is_main_process:
+            trainer.add_callback(bar)
+        trainer.train(checkpoint, **options)
+    step = trainer.state.global_step
+    return {
+        **trainer.outcome,
+        "audit": read_plan(out)["audit"],
+        "out": str(out),
+        "checkpoint": str(out / checkpoint_name(step)),
+        "report": str(out / REPORT),
+        "step": step,
+        "fast_paths": trainer.obstacles.as_json(),
+    }
+
+
+def evaluate(recipe: Recipe, folder: Path, gym_url: str | None) -> dict[str, Any]:
+    """Score the recipe's model. Of its settings only those that shape a greedy reply or its reward are used."""
+    kept = {
+        "bf16", "chat_template_kwargs", "fp16", "generation_batch_size", "generation_kwargs",
+        "gradient_accumulation_steps", "hub_token", "max_completion_length", "model_init_kwargs", "num_generations",
+        "per_device_train_batch_size", "repetition_penalty", "reward_weights", "seed", "steps_per_generation",
+        "trust_remote_code", "use_cpu",
+    }  # fmt: skip
+    recipe = recipe.model_copy(update={"lora": None, "grpo": {k: v for k, v in recipe.grpo.items() if k in kept}})
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        prepared(recipe, folder, Path(scratch), gym_url, training=False) as setup,
+    ):
+        environment = setup.environment
+        held_out = bool(environment.held_out_tasks)
+        if not held_out:
+            if not isinstance(environment, DataEnvironment):
+                raise InputError("env.eval_episodes is 0, so there is nothing to score")
+            log.warning("the recipe has no env.eval_data, so this is the score on its training data")
+            environment.held_out, environment.held_out_tasks = environment.training, environment.training_tasks
+        trainer = setup.trainer()
+        return {
+            **evaluate_model(trainer, warn=True),
+            "model": setup.model.adapter or setup.model.source,
+            "held_out": held_out,
+            "constant": evaluate_constants(trainer),
+        }

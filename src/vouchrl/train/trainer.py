@@ -1,0 +1,358 @@
+"""The trainer that users see: the fast one, with a ledger, sealed checkpoints and exact resume."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate.utils import broadcast_object_list, gather_object
+from transformers.trainer_utils import has_length
+
+from vouchrl.core import retry
+from vouchrl.core.curriculum import Curriculum
+from vouchrl.core.episode import Episode
+from vouchrl.core.errors import CheckFailed, InputError, Stopped, VouchError, described
+from vouchrl.evidence.canonical import plain
+from vouchrl.evidence.files import file_digest, locked
+from vouchrl.evidence.record import Record, require_signing
+from vouchrl.evidence.secrets import is_secret_name, scrubbed
+from vouchrl.report import write_report_of_closed_run
+from vouchrl.runs.checkpoints import locate
+from vouchrl.runs.events import note
+from vouchrl.runs.layout import STAGING, checkpoint_name
+from vouchrl.runs.ledger import episode_row
+from vouchrl.runs.writer import RunWriter
+from vouchrl.train import hooks, provenance, resuming
+from vouchrl.train.batches import Batch
+from vouchrl.train.fast_trainer import FastTrainer
+from vouchrl.train.models import is_sharded
+from vouchrl.train.stopping import StopSignals
+
+T = TypeVar("T")
+
+
+class GRPOTrainer(FastTrainer):
+    """A drop-in for `trl.GRPOTrainer`, whose `output_dir` becomes a run that can be resumed exactly and verified.
+
+    Attributes:
+        outcome: the run's status, weights' digest and checks once `train` has returned.
+        record: on the main process, the run's signed record once `train` has returned.
+    """
+
+    record: Record | None = None
+    audit: Callable[[], Mapping[str, Any]] | None = None
+    """Gives the result of the reward's audit. It is asked when a run starts, and not when one goes on."""
+    curriculum: Curriculum | None = None
+    _run: RunWriter | None = None
+    _first_plan: dict[str, Any] | None = None
+    _steps_callback: hooks.Steps | None = None
+    _staging: Path | None = None
+    _unwritten: tuple[Episode, ...] = ()
+    _sampler_of_data: Any = None
+    _has_trained = _was_given_optimizer = False
+    optimizer: Any
+    lr_scheduler: Any
+    _epoch_start = (0, 0)
+    """The current epoch, and its first micro-step."""
+
+    def train(
+        self,
+        resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        *,
+        stop_after_step: int | None = None,
+        extend: bool = False,
+        sign: str | None = None,
+    ) -> Any:
+        """Train, going on from the newest valid checkpoint in `output_dir` unless another is named.
+
+        Args:
+            stop_after_step: seal a checkpoint at this step and return. The schedule stays that of the whole run.
+            extend: allow `max_steps` or `num_train_epochs` to be higher than the run began with.
+            sign: a gpg key that signs the record too.
+        """
+        self._folder = Path(super()._get_output_dir(trial)).absolute()
+        self._stop_after, self._gpg_key, self._unwritten, self.record = stop_after_step, sign, (), None
+        self.args.ignore_data_skip, self._micro_batches_step = False, -1
+        self._drop_own_optimizer()
+        if self._steps_callback is None:
+            self._steps_callback = hooks.Steps(self._end_step)
+            self.add_callback(self._steps_callback)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hooks.disk_faults(self._folder))
+            checkpoint, self._sealed = self._on_main(lambda: self._open(stack, resume_from_checkpoint, extend))
+            self._signals = stack.enter_context(StopSignals())
+            stack.enter_context(retry.watching(self._note_fault))
+            if checkpoint is None:
+                self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
+            try:
+                self._before_training(resumed=checkpoint is not None)
+                output = super().train(checkpoint, trial, ignore_keys_for_eval)
+                status = "finished" if self.state.global_step >= self.state.max_steps else "stopped"
+                self.outcome = {"status": status, **self._after_training()}
+            except Exception as error:
+                with contextlib.suppress(OSError, VouchError):  # the first error is the one to report
+                    self._note_fault(error, fatal=True)
+                    self.outcome = {"status": "failed", "weights_sha256": self._sealed.get("weights_sha256")}
+                    self._close()
+                raise
+            self._on_main(self._close)
+        if number := self._signals.received:
+            where = self._folder / checkpoint_name(self.state.global_step)
+            raise Stopped(number, f"stopped by {signal.Signals(number).name} after sealing {where}")
+        return output
+
+    # What a recipe's trainer does differently
+
+    def _tasks(self) -> provenance.Tasks:
+        return provenance.given_tasks(self)
+
+    def _check_resumable(self, seal: Record) -> None:
+        """Raise if something that the plan cannot show has changed since `seal`."""
+
+    def _before_training(self, resumed: bool) -> None:
+        """The weights are still the starting ones here."""
+
+    def _after_training(self) -> dict[str, Any]:
+        """Facts for the record."""
+        is_sealed = self._sealed.get("step") == self.state.global_step
+        weights = self._sealed["weights_sha256"] if is_sealed else self._weights_digest()
+        return {"weights_sha256": weights, "checks": dataclasses.asdict(self.checks)}
+
+    def _secrets(self) -> list[str | None]:
+        return [self.args.hub_token]
+
+    # Opening and closing the run
+
+    def _on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on the main process. Every process gets its result, or its refusal."""
+        if self.accelerator.num_processes == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.accelerator.is_main_process:
+            try:
+                outcome[0] = work()
+            except VouchError as error:
+                outcome[0] = error
+        [result] = broadcast_object_list(outcome)
+        if isinstance(result, VouchError):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def _open(self, stack: contextlib.ExitStack, resume: Any, extend: bool) -> tuple[str | None, dict[str, Any]]:
+        """Lock the folder, and resume or start its run. Returns the checkpoint to load, and the facts of its seal."""
+        began = time.perf_counter()
+        require_signing(self._gpg_key)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(self._folder))
+        weights = provenance.trained_digest(self.model)
+        tasks = self._tasks()
+        plan = provenance.describe(self, tasks, weights)
+        now = copy.deepcopy(plan)
+        if first := self._first_plan:  # a second call finds these changed by the training itself
+            plan["bound"] |= {name: first["bound"][name] for name in ("model.start", "model.reference", "optimizer")}
+        run = RunWriter(self._folder, plan)
+        named = None if resume is None or isinstance(resume, bool) else locate(self._folder, resume).absolute()
+        seal = run.find_checkpoint(named, extend, weights)
+        if isinstance(resume, bool) and resume != (seal is not None):
+            cause = "has no valid checkpoint to resume from" if resume else "holds a run already; use another folder"
+            raise InputError(f"{self._folder} {cause}")
+        if seal is None:
+            run.plan = self._first_plan = now | {"audit": plain(self.audit() if self.audit else {"verdict": "skipped"})}
+            run.start(tasks.inputs, self._save_start)
+        else:
+            self._first_plan = plan
+            self._check_resumable(seal)
+            run.resume(seal)
+            hooks.continue_wandb(self._folder, self.args)
+        self._run = run
+        self._note("opened", open_seconds=time.perf_counter() - began)
+        return (str(run.seal.path.parent), run.seal.predicate) if run.seal else (None, {})
+
+    def _drop_own_optimizer(self) -> None:
+        """That of an earlier call. A resume loads its state, and a new run must start without any."""
+        if self._has_trained and not self._was_given_optimizer:
+            self.optimizer = self.lr_scheduler = None
+        elif not self._has_trained:
+            self._was_given_optimizer = self.optimizer is not None or self.lr_scheduler is not None
+        self._has_trained = True
+
+    def _save_start(self, folder: Path) -> None:
+        if self.args.save_strategy != "no" and not is_sharded(self.args):
+            self._save(str(folder))
+
+    def _close(self) -> None:
+        if self._run is not None:
+            facts = dict(self.outcome)
+            self.record = self._run.close(facts.pop("status"), facts, self._gpg_key)
+            write_report_of_closed_run(self.record)
+
+    def _note(self, event: str, **facts: Any) -> None:
+        if self._run is not None:
+            note(self._folder, event, **facts)
+
+    def _note_fault(self, error: BaseException, fatal: bool = False) -> None:
+        message = scrubbed(str(error) if isinstance(error, VouchError) else described(error), self._secrets())
+        self._note("fault", step=self.state.global_step + 1, message=message, fatal=fatal)
+
+    # The ledger
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        batch = super()._generate_and_score_completions(inputs)
+        if self.model.training:
+            self._unwritten += tuple(batch["episodes"])
+        return batch
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        fresh = len(self._unwritten)
+        inputs = super()._prepare_inputs(generation_batch)
+        # Read from the buffer, so that the ledger has the advantages as they are trained on.
+        for batch in self._buffered_inputs if len(self._unwritten) > fresh else []:
+            for episode, advantage in zip(batch["episodes"], batch["advantages"].tolist(), strict=True):
+                episode.advantage = advantage if isinstance(advantage, float) else None
+        return inputs
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        self._grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        return self._grad_norm
+
+    def _end_step(self, learning_rate: float, epoch: float, seconds: float) -> bool:
+        """Write the step that has just ended. Returns whether the run is to stop at it."""
+        began, step, weights = time.perf_counter(), self.state.global_step, self.reward_weights.tolist()
+        rows = [episode_row(episode, step, weights) for episode in self._unwritten]
+        names = [[episode.id for episode in micro_batch] for micro_batch in self.micro_batches]
+        ranks, self._unwritten = gather_object([(rows, names, self._signals.received)]), ()
+        self._signals.received = max(received for _, _, received in ranks)
+        if self._run is not None:
+            norm = float(self._grad_norm if self._grad_norm is not None else math.nan)
+            line = {
+                "step": step,
+                "epoch": epoch,
+                "max_steps": self.state.max_steps,
+                "learning_rate": learning_rate,
+                "grad_norm": norm if math.isfinite(norm) else None,
+                "micro_batches": [micro_batch for _, own, _ in ranks for micro_batch in own],
+            }
+            self._run.ledger.append(line, sorted((row for own, _, _ in ranks for row in own), key=lambda r: r["batch"]))
+            self._note("step", step=step, seconds=seconds, ledger_seconds=time.perf_counter() - began)
+        return bool(self._signals.received) or (self._stop_after is not None and step >= self._stop_after)
+
+    # Saving
+
+    def _weights_digest(self) -> str | None:
+        return None if is_sharded(self.args) else provenance.trained_digest(self.model)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step, began = self.state.global_step, time.perf_counter()
+        if self._steps_callback is None or self._sealed.get("step") == step:
+            return
+        self._staging = self._folder / STAGING
+        staged, best = self._staging / checkpoint_name(step), self.state.best_global_step
+        try:
+            with hooks.changed(self.args, push_to_hub=False):
+                super()._save_checkpoint(model, trial)
+            resuming.save_state(self, staged)
+        except BaseException:
+            shutil.rmtree(staged, ignore_errors=True)
+            raise
+        finally:
+            self._staging = None
+        if best == step:  # it was given its path while it was staged
+            self.state.best_model_checkpoint = str(self._folder / checkpoint_name(step))
+        self.accelerator.wait_for_everyone()
+
+        def seal() -> dict[str, Any]:
+            assert self._run is not None
+            self.state.save_to_json(str(staged / "trainer_state.json"))
+            saved = time.perf_counter()
+            facts = {"weights_sha256": self._weights_digest(), "resumable": not self.args.save_only_model}
+            self._run.seal_checkpoint(step, facts)
+            self._run.prune(self.args.save_total_limit, best)
+            self._note("checkpoint", step=step, save_seconds=saved - began, seal_seconds=time.perf_counter() - saved)
+            return {**facts, "step": step}
+
+        self._sealed = self._on_main(seal)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(self._folder / checkpoint_name(step)))
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        # The arguments are pickled beside the weights, tokens and all.
+        options = self.args.model_init_kwargs
+        public = options and {name: value for name, value in options.items() if not is_secret_name(name)}
+        with (
+            hooks.changed(self, args=copy.copy(self.args)),
+            hooks.changed(self.args, hub_token=None, model_init_kwargs=public),
+        ):
+            super()._save(output_dir, state_dict)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        super().save_model(*args, **kwargs)
+        self._sign_again()
+
+    def save_state(self) -> None:
+        super().save_state()
+        self._sign_again()
+
+    def save_metrics(self, *args: Any, **kwargs: Any) -> None:
+        super().save_metrics(*args, **kwargs)
+        self._sign_again()
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        self._sign_again()
+
+    def _sign_again(self) -> None:
+        """Scripts save into `output_dir` after training, and the record has to list those files too."""
+        if self.record is not None and self._folder.is_dir():
+            with locked(self._folder):
+                if self.record.path.is_file() and file_digest(self.record.path) == self.record.sha256:
+                    self._close()
+
+    # Resuming
+
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        self._sampler_of_data = super()._get_train_sampler(dataset)
+        return self._sampler_of_data
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if is_sharded(self.args) or not resuming.load_converted(self.model, Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            resuming.load_state(self, Path(checkpoint))
+            self.state.compute_steps(self.args, self.state.max_steps)  # the saved state has the old intervals
+            if self._sealed["weights_sha256"] != self._weights_digest():
+                raise CheckFailed(f"{checkpoint} did not load as the weights that were sealed")
+
+    def _run_epoch(self, **loop: Any) -> None:
+        step = self.state.global_step
+        if step >= self.state.max_steps or (self._stop_after is not None and 0 < self._stop_after <= step):
+            self.control.should_training_stop = True  # resumed at its end, where the loop would take one more step
+            return
+        epoch, first = self._epoch_start
+        if loop["resume_from_checkpoint"] is not None and not has_length(loop["train_dataloader"]):
+            # The loop takes a stream to have had one epoch, however often it ran out.
+            if loop["epoch"] < epoch:
+                return
+            if loop["epoch"] == epoch:
+                loop |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": self._step - first}
+        if loop["epoch"] != epoch:
+            self._epoch_start = loop["epoch"], self._step
+        if loop["epoch"] == loop["epochs_trained"]:
+            resuming.skip_epochs(self._sampler_of_data, loop["epoch"])
+            if place := hooks.wandb_place(self.args):
+                self._note("wandb", **place)
+        super()._run_epoch(**loop)

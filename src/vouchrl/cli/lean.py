@@ -1,0 +1,122 @@
+"""`vouchrl lean setup`, `check` and `ceiling`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vouchrl.ceiling.judging import parse_side
+from vouchrl.ceiling.registration import Registration
+from vouchrl.cli import auditing
+from vouchrl.cli.evidence import Sign
+from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
+from vouchrl.core.errors import one_line
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Check Lean 4 proofs.")
+
+Project = Annotated[Path | None, typer.Option(metavar="DIR", help="A lake project, for its toolchain and libraries.")]
+NoSandbox = Annotated[bool, typer.Option("--no-sandbox", help="Go on without bubblewrap.")]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Proofs at once.", show_default="by cores and memory")]
+Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds for a proof.")]
+Memory = Annotated[int, typer.Option(metavar="N", help="MiB for a proof, beyond its imports.")]
+
+
+def _describe_setup(result: Result) -> str:
+    toolchain = result["toolchain"]
+    return f"Lean {toolchain['lean']} is ready, {'in its' if toolchain['sandbox'] else 'without a'} sandbox."
+
+
+def _describe_check(result: Result) -> str:
+    lines = []
+    for row in result["results"]:
+        errors = [message["text"] for message in row["messages"] if message["severity"] == "error"]
+        why = ": ".join(filter(None, [*row["reasons"], row["detail"], *errors[:1]]))
+        lines.append(f"{row['outcome']:<9}{one_line(str(row['id']), 60)}" + (f"  {one_line(why, 120)}" if why else ""))
+    return "\n".join([*lines, f"{result['verdict']}: {result['target']}", *check_lines(result)])
+
+
+def _describe_ceiling(result: Result) -> str:
+    lines = auditing.describe(result).split("\n")
+    if excluded := result.get("excluded"):
+        lines.insert(-1, f"  {'excluded:':<13}{len(excluded)} proofs that lean itself does not compile")
+    for name, figures in result.get("measurements", {}).items():
+        if isinstance(figures, dict):
+            times = ", ".join(f"p{share} {figures[f'p{share}_ms']:.0f} ms" for share in (50, 90, 99))
+            lines.insert(-1, f"  {name.replace('_', ' ')}: {figures['proofs_per_second']:.1f} proofs a second; {times}")
+    return "\n".join(lines)
+
+
+@app.command()
+def setup(project: Project = None, no_sandbox: NoSandbox = False, as_json: JsonFlag = False) -> None:
+    """Install Lean from conda-forge, unless a project brings its own, and build the worker."""
+    from vouchrl.lean import api
+
+    respond(lambda: api.setup(project, sandbox=not no_sandbox), _describe_setup, as_json)
+
+
+@app.command()
+def check(
+    cases: Annotated[Path, typer.Argument(help="Rows with a statement and a completion.", show_default=False)],
+    timeout: Timeout = 60,
+    workers: Workers = None,
+    memory_mib: Memory = 2048,
+    project: Project = None,
+    no_sandbox: NoSandbox = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for a record.")] = None,
+    sign: Sign = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check completions as proofs of their statements."""
+    from vouchrl.lean import api
+
+    options = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib, "sandbox": not no_sandbox}
+    respond(lambda: api.check(cases, project, out=out, sign=sign, **options), _describe_check, as_json)
+
+
+@app.command()
+def ceiling(
+    cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
+    harvest: Annotated[int | None, typer.Option(metavar="N", help="Theorems to sample from Lean's library.")] = None,
+    proofs: Annotated[str | None, typer.Option(metavar="FILE|NAME", help="A file or Hub data set of proofs.")] = None,
+    proofs_column: Annotated[str | None, typer.Option(metavar="NAME", help="Its column of whole proofs.")] = None,
+    part: Annotated[str, typer.Option("--slice", metavar="FIRST:END", help="Its rows.")] = "0:500",
+    revision: Annotated[str | None, typer.Option(metavar="REV", help="Its revision on the Hub.")] = None,
+    only: auditing.Only = None,
+    skip_ablation: Annotated[list[str] | None, typer.Option(metavar="compile-only|gate-off", help="Leave out.")] = None,
+    measure_only: Annotated[bool, typer.Option("--measure-only", help="Measure speed and memory alone.")] = False,
+    skip_measure: Annotated[bool, typer.Option("--skip-measure", help="Measure nothing.")] = False,
+    measure_import: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="Measure with this imported.")
+    ] = None,
+    exploratory: Annotated[bool, typer.Option("--exploratory", help="Fewer cases, no lock, and marked so.")] = False,
+    lock_wait_s: Annotated[float, typer.Option(metavar="S", help="How long to wait for another run.")] = 600,
+    max_wall_s: Annotated[float, typer.Option(metavar="S", help="The deadline.")] = 3600,
+    prereg: Annotated[Path | None, typer.Option(metavar="FILE", help="A registration.", show_default="ours")] = None,
+    register: auditing.Register = False,
+    verify_prereg: auditing.VerifyPrereg = False,
+    allow_unregistered: auditing.AllowUnregistered = False,
+    timeout: Timeout = 60,
+    workers: Workers = None,
+    memory_mib: Memory = 2048,
+    project: Project = None,
+    no_sandbox: NoSandbox = False,
+    out: auditing.Out = None,
+    sign: Sign = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Test the verifier itself on known-good proofs and on cheats, and measure it."""
+    from vouchrl.lean import api
+    from vouchrl.lean.ceiling import Options
+
+    def work() -> Result:
+        protocol = Options(
+            cases=cases, harvest=harvest, proofs=proofs, proofs_column=proofs_column, slice=part, revision=revision,
+            only=parse_side(only), skip_ablations=skip_ablation or (), measure_only=measure_only,
+            skip_measure=skip_measure, measure_imports=measure_import or (), exploratory=exploratory,
+            lock_wait_s=lock_wait_s, max_wall_s=max_wall_s,
+            registration=Registration(prereg, register, verify_prereg, allow_unregistered),
+        )  # fmt: skip
+        options: dict[str, Any] = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib}
+        return api.ceiling(protocol, project, out=out, sign=sign, sandbox=not no_sandbox, **options)
+
+    respond(work, _describe_ceiling, as_json)

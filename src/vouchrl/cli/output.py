@@ -1,0 +1,81 @@
+"""What all commands share: one JSON object or a few lines on standard output, and everything else on standard error."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from vouchrl.core.errors import Stopped, VouchError, described
+from vouchrl.evidence.findings import EXIT_CODES
+
+Result = dict[str, Any]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since a progress bar replaces it to keep lines above itself.
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _chatter_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("vouchrl"), _Notices()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def check_lines(result: Result) -> list[str]:
+    labels = {"problems": "problem", "undecided": "undecided", "checked": "checked", "not_checked": "not checked"}
+    return [f"  {label + ':':<13}{text}" for key, label in labels.items() for text in result.get(key, [])]
+
+
+def fail(message: str, code: int, as_json: bool) -> typer.Exit:
+    print(f"error: {message}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message, "exit_code": code}))
+    return typer.Exit(code)
+
+
+def _interrupt(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def respond(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
+    """Do `work` and print its result, or one line that says why there is none."""
+    previous = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        with _chatter_on_stderr():
+            result = work()
+    except Stopped as stop:
+        raise fail(stop.message, stop.exit_code, as_json) from stop
+    except VouchError as error:
+        raise fail(str(error), error.exit_code, as_json) from error
+    except (OSError, MemoryError) as error:
+        raise fail(described(error), 3, as_json) from error
+    except KeyboardInterrupt as stop:
+        number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
+        raise fail(f"stopped by {number.name}", 128 + number, as_json) from stop
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if int(os.environ.get("RANK", "0")) == 0:
+        print(json.dumps(result, allow_nan=False) if as_json else describe(result))
+    if code := EXIT_CODES.get(result.get("verdict", "pass")):
+        raise typer.Exit(code)

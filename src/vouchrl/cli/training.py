@@ -1,0 +1,108 @@
+"""`vouchrl demo`, `train` and `eval`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vouchrl.cli.evidence import Sign
+from vouchrl.cli.output import JsonFlag, Result, respond
+
+RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")]
+GymUrl = Annotated[str | None, typer.Option(metavar="URL", help="Use the OpenEnv server at this address.")]
+
+
+def _score_line(label: str, score: Result) -> str:
+    if score["mean"] is None:
+        return f"  {label:<14}none"
+    interval = "  (95%: {:.3f} to {:.3f})".format(*score["interval"]) if score["interval"] else ""
+    answer = f"  always {score['answer'][:40]!r}" if "answer" in score else ""
+    return f"  {label:<14}{score['mean']:.3f}{interval}{answer}"
+
+
+def _describe_run(result: Result) -> str:
+    scores, checks = result["eval"], result["checks"]
+    lines = [
+        f"{'Trained to' if result['status'] == 'finished' else 'Stopped at'} step {result['step']}. "
+        f"The model is in {result['checkpoint']}"
+    ]
+    if "episodes" in scores["after"]:
+        lines.append(f"Held-out reward on {scores['after']['episodes']} tasks:")
+        labels = {"before": "before", "after": "after", "constant": "best constant"}
+        lines += [_score_line(label, scores[name]) for name, label in labels.items()]
+    lines.append(f"The audit of the reward: {result['audit']['verdict']}.")
+    lines.append(f"Checked the tokens of {checks['episodes']} episodes, and {checks['logprobs']} log-probabilities.")
+    lines += [f"  {count} not checked: {reason}" for reason, count in checks["logprobs_not_checked"].items()]
+    lines.append(f"Open {result['report']}, or check the run with: vouchrl verify {shlex.quote(result['out'])}")
+    return "\n".join(lines)
+
+
+def _describe_score(result: Result) -> str:
+    heading = f"{'Held-out' if result['held_out'] else 'Training'} reward on {result['episodes']} tasks:"
+    return "\n".join([heading, _score_line("model", result), _score_line("best constant", result["constant"])])
+
+
+def demo(out: Out = None, set_: Set = None, as_json: JsonFlag = False) -> None:
+    """Teach a small real model to label issues, in about three minutes on two cores."""
+    from vouchrl.train import api
+
+    respond(lambda: api.run(api.DEMO_RECIPE, out=out, set=set_ or ()), _describe_run, as_json)
+
+
+def train(
+    recipe: RecipePath,
+    out: Out = None,
+    set_: Set = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved plan, and load no weights.")] = False,
+    gym_url: GymUrl = None,
+    checkpoint_interval: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps between checkpoints.", show_default="64")
+    ] = None,
+    stop_after_step: Annotated[int | None, typer.Option(metavar="N", help="Seal a checkpoint there, and stop.")] = None,
+    resume_from_checkpoint: Annotated[
+        Path | None, typer.Option(help="Resume from this one.", show_default="the newest valid")
+    ] = None,
+    extend: Annotated[bool, typer.Option("--extend", help="Allow more steps than the run began with.")] = False,
+    no_audit: Annotated[bool, typer.Option("--no-audit", help="Skip the reward's audit, and record that.")] = False,
+    sign: Sign = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a model with GRPO. The same command again resumes the run."""
+    from vouchrl.train import api
+
+    def work() -> Result:
+        return api.run(
+            recipe,
+            gym_url,
+            out=out,
+            set=set_ or (),
+            dry_run=dry_run,
+            checkpoint_interval=checkpoint_interval,
+            stop_after_step=stop_after_step,
+            resume_from_checkpoint=resume_from_checkpoint,
+            extend=extend,
+            no_audit=no_audit,
+            sign=sign,
+        )
+
+    respond(work, (lambda plan: json.dumps(plan, indent=2)) if dry_run else _describe_run, as_json)
+
+
+def evaluate(
+    recipe: RecipePath,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A model, checkpoint, run or Hub name.", show_default="the recipe's"),
+    ] = None,
+    set_: Set = None,
+    gym_url: GymUrl = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model on a recipe's held-out tasks."""
+    from vouchrl.train import api
+
+    respond(lambda: api.evaluate(recipe, gym_url, model=model, set=set_ or ()), _describe_score, as_json)

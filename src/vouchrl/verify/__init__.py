@@ -1,0 +1,5 @@
+"""Checking a record again from its raw files. Only `replay` and `regrade` import torch."""
+
+from vouchrl.verify.records import verify
+
+__all__ = ["verify"]

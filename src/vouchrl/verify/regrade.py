@@ -1,0 +1,164 @@
+"""Rewards computed again: a recipe's episodes are played through its environment, and a script's are graded."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from vouchrl.core.episode import Environment, Episode
+from vouchrl.core.errors import VouchError, described
+from vouchrl.core.seeds import training_seed
+from vouchrl.core.tables import read_table
+from vouchrl.envs import shipped
+from vouchrl.envs.data import DataEnvironment, Split
+from vouchrl.evidence.findings import Findings
+from vouchrl.evidence.secrets import BLANK
+from vouchrl.grading.process import Grader, ProcessGrader
+from vouchrl.gym.client import Endpoint, token_from
+from vouchrl.gym.identity import identity
+from vouchrl.gym.remote import RemoteEnvironment, Rules
+from vouchrl.runs import layout
+from vouchrl.runs.ledger import Row, read_steps
+from vouchrl.runs.plans import Plan, origin, read_plan
+from vouchrl.train.chat import Chat
+from vouchrl.train.provenance import rows_digest
+from vouchrl.train.recipe_tasks import DATA_COPY
+from vouchrl.train.recorded import mismatches, played_again
+from vouchrl.train.reward_model import RewardModel
+from vouchrl.train.sources import GRADER_SECONDS, open_grader
+
+Replay = Callable[[list[Row], Any], list[Episode]]
+"""From a batch of the ledger, and the trainer's state when it was sampled, to its episodes as they play out now."""
+
+
+class _Cannot(VouchError):
+    """There is nothing to grade with that is known to be what the run used."""
+
+
+def regrade_run(run: Path, findings: Findings, gym_url: str | None, rewards: Sequence[str]) -> None:
+    plan, count = read_plan(run), 0
+    try:
+        with ExitStack() as stack:
+            replay = _open(run, plan, gym_url, rewards, stack)
+            for step in read_steps(run, origin(plan)):
+                state = SimpleNamespace(global_step=step.number - 1, max_steps=step.line["max_steps"])
+                state.epoch = step.line["epoch"]
+                for rows in step.batches():
+                    if found := list(mismatches(rows, replay(rows, state))):
+                        if found != list(mismatches(rows, replay(rows, state))):
+                            raise _Cannot("the grader or server does not give the same answer twice")
+                        findings.problem(f"step {step.number}: {found[0]}", step.number)
+                        return
+                    if plan["env"]["kind"] == "server" and not _has_own_seeds(rows, plan):
+                        findings.problem(f"step {step.number} was played with seeds that are not its own", step.number)
+                        return
+                    count += len(rows)
+    except (VouchError, OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+        findings.undecided.append(f"rewards: {error if isinstance(error, VouchError) else described(error)}")
+        return
+    if count:
+        findings.checked.append(f"the rewards of {count} episodes, graded again")
+    else:
+        findings.undecided.append("rewards: the ledger has no episodes")
+
+
+def _has_own_seeds(rows: list[Row], plan: Plan) -> bool:
+    return all(row["task"] == training_seed(plan["grpo"]["seed"], row["batch"], row["group"]) for row in rows)
+
+
+def _open(run: Path, plan: Plan, gym_url: str | None, rewards: Sequence[str], stack: ExitStack) -> Replay:
+    env = plan["env"]
+    folders = [run / layout.START, *(run / layout.checkpoint_name(step) for step in layout.checkpoint_steps(run))]
+    source = next((str(folder) for folder in folders if folder.is_dir()), plan["model"]["source"])
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    chat = Chat(tokenizer, plan["bound"]["model.stop_tokens"], plan["grpo"]["chat_template_kwargs"] or {})
+    if env["kind"] == "script":
+        graders = _graders(run, plan, rewards, stack)
+        return lambda rows, state: _graded(rows, state, plan, graders, chat)
+    environment = _server(env, gym_url, stack) if env["kind"] == "server" else _data(run, plan, rewards, stack)
+
+    def replay(rows: list[Row], state: Any) -> list[Episode]:
+        if isinstance(environment, DataEnvironment):
+            environment.trainer_keywords = {"trainer_state": state}
+        return played_again(environment, chat, rows, env["context"])
+
+    return replay
+
+
+def _server(env: dict[str, Any], gym_url: str | None, stack: ExitStack) -> Environment:
+    if not env["identity"]["repeatable"]:
+        raise _Cannot("the server ignores seeds, so its episodes cannot be played again")
+    if BLANK in str(env["reset"]):
+        raise _Cannot("a reset argument was a secret, and is not in the run")
+    url = gym_url or (
+        stack.enter_context(shipped.started(env["name"], None, env["options"])) if env["name"] else env["url"]
+    )
+    # The run chooses which variable is read, so a token goes only to an address that the user has given.
+    token = token_from(env["token_env"]) if gym_url else None
+    rules = Rules(**{field.name: env[field.name] for field in dataclasses.fields(Rules)})
+    environment = RemoteEnvironment(Endpoint(url, token=token, timeout=env["timeout"]), rules)
+    now = identity(environment)
+    if changed := [name for name in ("schema", "behaviour") if now[name] != env["identity"][name]]:
+        raise _Cannot(f"{environment.endpoint} is not the run's environment: its {changed[0]} is different")
+    return environment
+
+
+def _data(run: Path, plan: Plan, rewards: Sequence[str], stack: ExitStack) -> Environment:
+    env, copy = plan["env"], run / layout.INPUTS / DATA_COPY
+    if not copy.is_file() or rows_digest(rows := read_table(copy)) != plan["bound"]["data"]:
+        raise _Cannot("the run holds no copy of the data that it is bound to")
+    split = Split.of(str(copy), rows, env["prompt"], env["system_prompt"])
+    environment = DataEnvironment(split, None, _graders(run, plan, rewards, stack))
+    environment.reward_names = env["rewards"]
+    return environment
+
+
+def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack) -> list[Grader]:
+    names, graders = plan["env"]["rewards"], list[Grader]()
+    if given:
+        if len(given) != len(names):
+            raise _Cannot(f"give --reward once for each of: {', '.join(names)}")
+        return [open_grader(spec, Path.cwd(), stack) for spec in given]
+    for name, stored in zip(names, plan["env"]["graders"], strict=True):
+        if stored.get("model"):
+            graders.append(RewardModel(stored["model"], Path.cwd()))
+            continue
+        file = f"{layout.INPUTS}/{stored.get('file')}"
+        if stored.get("scrubbed") or not (stored.get("module") or file in plan["files"]):
+            raise _Cannot(f"the run holds no whole copy of the grader {name}; give it with --reward FILE.py:NAME")
+        source = stored.get("module")
+        if not source:  # it runs from a copy, since whatever it or Python wrote beside it would spoil the run
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "grader"
+            source = str(shutil.copytree((run / file).parent, scratch) / Path(file).name)
+        grader = ProcessGrader(source, stored["name"], timeout=GRADER_SECONDS, retries=0)
+        graders.append(stack.enter_context(closing(grader)))
+    return graders
+
+
+def _graded(rows: list[Row], state: Any, plan: Plan, graders: list[Grader], chat: Chat) -> list[Episode]:
+    """A script's episodes, graded as TRL would. A single reply is decoded again from its tokens."""
+    episodes, columns = [], list[dict[str, Any]]()
+    for row in rows:
+        parts = {name: row[name] for name in ("prompt", "prompt_ids", "completion_ids", "mask", "messages", "actions")}
+        episodes.append(episode := Episode(row["batch"], row["group"], row["sample"], row["seed"], **parts))
+        if plan["env"]["single_turn"]:
+            as_message = not isinstance(episode.prompt, str)
+            episode.messages = [chat.decode_reply(episode.completion_ids, episode.prompt_ids, as_message, None)]
+        columns.append(columns[-1] if row["columns"] is None else row["columns"])
+    keywords = {
+        **{name: [own.get(name) for own in columns] for name in columns[0]},
+        "trainer_state": state,
+        "prompts": [episode.prompt for episode in episodes],
+        "completions": [e.messages[0]["content"] if isinstance(e.prompt, str) else e.messages for e in episodes],
+        "completion_ids": [episode.completion_ids for episode in episodes],
+    }
+    for name, grader in zip(plan["env"]["rewards"], graders, strict=True):
+        for episode, score in zip(episodes, grader(**keywords), strict=True):
+            episode.scores[name] = score
+    return episodes

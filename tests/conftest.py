@@ -1,4 +1,7 @@
 import os
+import shutil
+import subprocess
+import tempfile
 
 import pytest
 import servers
@@ -26,6 +29,23 @@ def _in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_pauses(monkeypatch):
     monkeypatch.setattr("vouchrl.core.retry.FIRST_PAUSE", 0.0)
+
+
+@pytest.fixture
+def gpg_keys(monkeypatch):
+    """A keyring with signer@example.org and other@example.org, whose public keys are in signer.asc and other.asc."""
+    if not shutil.which("gpg"):
+        pytest.skip("gpg is not installed")
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:  # the agent's socket needs a short path
+        monkeypatch.setenv("GNUPGHOME", home)
+        try:
+            for name in ("signer", "other"):
+                make = ["--passphrase", "", "--quick-generate-key", f"{name}@example.org", "ed25519"]
+                subprocess.run(["gpg", "--batch", *make], check=True, capture_output=True)
+                subprocess.run(["gpg", "--armor", "--output", f"{name}.asc", "--export", f"{name}@"], check=True)
+            yield
+        finally:
+            subprocess.run(["gpgconf", "--kill", "gpg-agent"], check=True)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import random
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import duckdb
@@ -114,23 +113,11 @@ def test_securesystemslib_verifies_the_envelope(run):
         envelope.verify([key], 1)
 
 
-@pytest.mark.skipif(not shutil.which("gpg"), reason="gpg is not installed")
-def test_gpg_verifies_the_gpg_signature(monkeypatch):
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:  # the agent's socket needs a short path
-        monkeypatch.setenv("GNUPGHOME", home)
-        try:
-            for name in ("signer", "other"):
-                make = ["--passphrase", "", "--quick-generate-key", f"{name}@example.org", "ed25519"]
-                subprocess.run(["gpg", "--batch", *make], check=True, capture_output=True)
-                subprocess.run(
-                    ["gpg", "--armor", "--output", f"{name}.asc", "--export", f"{name}@example.org"], check=True
-                )
-            code, result, _ = recipes.train(recipes.write(), flags=["--sign", "nobody@example.org"])
-            assert code == 2 and "gpg cannot sign" in result["error"] and not Path("run").exists()
-            assert recipes.train(recipes.write(), flags=["--sign", "signer@example.org"])[0] == 0
-            subprocess.run(["gpg", "--verify", "run/record.json.asc", "run/record.json"], check=True)
-        finally:
-            subprocess.run(["gpgconf", "--kill", "gpg-agent"], check=True)
+def test_gpg_verifies_the_gpg_signature(gpg_keys):
+    code, result, _ = recipes.train(recipes.write(), flags=["--sign", "nobody@example.org"])
+    assert code == 2 and "gpg cannot sign" in result["error"] and not Path("run").exists()
+    assert recipes.train(recipes.write(), flags=["--sign", "signer@example.org"])[0] == 0
+    subprocess.run(["gpg", "--verify", "run/record.json.asc", "run/record.json"], check=True)
     assert [verify("run", key=key)["verdict"] for key in (None, "signer.asc", "other.asc")] == ["pass", "pass", "fail"]
     Path("run/record.json.asc").unlink()
     assert verify("run")["verdict"] == "fail"

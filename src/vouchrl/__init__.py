@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from vouchrl.core.episode import Episode
 from vouchrl.core.errors import CheckFailed, Fault, InputError, Stopped, VouchError
+from vouchrl.core.version import VERSION
 
 if TYPE_CHECKING:
     from vouchrl.train.trainer import GRPOTrainer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["CheckFailed", "Episode", "Fault", "GRPOTrainer", "InputError", "Stopped", "VouchError", "__version__"]
 
 

@@ -21,20 +21,21 @@ def _describe_verdict(result: Result) -> str:
 
 
 def verify(
-    path: Annotated[Path, typer.Argument(help="The folder of a run, or of any other record.", show_default=False)],
+    path: Annotated[Path, typer.Argument(help="Any record's folder, or a probe's flat file.", show_default=False)],
     key: Key = None,
     replay: Annotated[str | None, typer.Option(metavar="N|all", help="Compute the first N updates again.")] = None,
     regrade: Annotated[bool, typer.Option("--regrade", help="Grade again. This runs the run's grader code.")] = False,
     gym_url: Annotated[str | None, typer.Option(metavar="URL", help="The server to grade again with.")] = None,
     reward: Annotated[list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A grader to use instead.")] = None,
     model: BaseModel = None,
+    nonce: Annotated[str | None, typer.Option(metavar="TEXT", help="The challenge that a probe must carry.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a record against its files, and say what was and was not checked."""
     from vouchrl.verify import verify
 
     steps: Any = int(replay) if replay and replay.isdecimal() else replay
-    options: dict[str, Any] = {"key": key, "regrade": regrade, "gym_url": gym_url, "model": model}
+    options: dict[str, Any] = {"key": key, "regrade": regrade, "gym_url": gym_url, "model": model, "nonce": nonce}
     respond(lambda: verify(path, replay=steps, reward=reward or (), **options), _describe_verdict, as_json)
 
 

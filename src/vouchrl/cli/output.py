@@ -75,7 +75,9 @@ def respond(work: Callable[[], Result], describe: Callable[[Result], str], as_js
         raise fail(f"stopped by {number.name}", 128 + number, as_json) from stop
     finally:
         signal.signal(signal.SIGTERM, previous)
-    if int(os.environ.get("RANK", "0")) == 0:
-        print(json.dumps(result, allow_nan=False) if as_json else describe(result))
+    if int(os.environ.get("RANK", "0")) == 0 and (
+        text := json.dumps(result, allow_nan=False) if as_json else describe(result)
+    ):
+        print(text)
     if code := EXIT_CODES.get(result.get("verdict", "pass")):
         raise typer.Exit(code)

@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares. It needs only the standard library."""
+"""The vocabulary that every other package shares."""

@@ -4,6 +4,9 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+"""What reading someone else's JSON raises, where it has another shape than it should."""
+
 
 class VouchError(Exception):
     """The root of every error that vouchrl raises on purpose."""

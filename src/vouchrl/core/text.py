@@ -3,6 +3,7 @@
 import codecs
 import os
 from pathlib import Path
+from typing import TextIO
 
 from vouchrl.core.errors import InputError
 
@@ -21,6 +22,11 @@ def cut(text: str, most: int = 1000) -> str:
     """`text` for showing: without its middle, if it is long."""
     half = most // 2
     return text if len(text) <= most else f"{text[:half]}[…{len(text) - 2 * half} more…]{text[-half:]}"
+
+
+def size_text(size: float) -> str:
+    power = min(max(int(size * 1.001).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def check_size(path: Path, limit: int) -> None:
@@ -46,12 +52,27 @@ def read_text(path: Path, limit: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(raw: bytes) -> str:
+def open_text(path: Path, limit: int) -> TextIO:
+    """For a file too large to hold, such as a log. Bytes that are not text read as U+FFFD."""
+    check_size(path, limit)
+    try:
+        with path.open("rb") as file:
+            encoding = _marked_encoding(file.read(4))
+        return path.open(encoding=encoding or "utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+
+
+def _marked_encoding(start: bytes) -> str | None:
     for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding)
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
+        if start.startswith(mark):
+            return encoding
+    return ("utf-16-be" if start[0] == 0 else "utf-16-le") if start[:2].count(0) == 1 else None
+
+
+def _decode(raw: bytes) -> str:
+    if encoding := _marked_encoding(raw[:4]):
+        return raw.decode(encoding)
     try:
         return raw.decode("utf-8")
     except UnicodeDecodeError:

@@ -36,5 +36,8 @@ class Findings:
         if step is not None and (self.first_bad_step is None or step < self.first_bad_step):
             self.first_bad_step, self.bad_span = step, list(span or (step, step))
 
+    def lists(self) -> dict[str, list[str]]:
+        return {name: getattr(self, name) for name in ("problems", "undecided", "checked", "not_checked")}
+
     def as_json(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **vars(self)}

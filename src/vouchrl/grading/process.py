@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import psutil
 
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import Fault, InputError, VouchError
+from vouchrl.core.processes import descendants, kill_all
 from vouchrl.core.retry import retrying
 from vouchrl.grading.messages import Reply, Request
 from vouchrl.grading.scores import LOG_HOOKS, AteMemory, Hung
@@ -96,14 +96,7 @@ class ProcessGrader:
         """End the process, and any that it started."""
         if self._process is None:
             return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGSTOP)  # so that none starts another meanwhile
-        for member in self._family():
-            with contextlib.suppress(psutil.Error):
-                member.kill()
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        kill_all(self._process, [self._root])
         self._connection.close()
         os.close(self._lifeline)
         self._process = None
@@ -138,15 +131,9 @@ class ProcessGrader:
         self.keywords, self.required, self._takes_any, self.files = loaded
         self._most_memory = self._memory and self._resident() + self._memory
 
-    def _family(self) -> list[psutil.Process]:
-        try:
-            return [*self._root.children(recursive=True), self._root]
-        except psutil.Error:
-            return []
-
     def _resident(self) -> int:
         total = 0
-        for member in self._family():
+        for member in [*descendants(self._root), self._root]:
             with contextlib.suppress(psutil.Error):
                 total += member.memory_info().rss
         return total

@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 WIDTH, HEIGHT = 520, 220
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 14, 10, 26
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 24, 10, 26
 _MOST_POINTS = 400
 
 
@@ -36,24 +36,36 @@ def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
     return [(statistics.fmean(x for x, _ in part), statistics.fmean(y for _, y in part)) for part in parts]
 
 
-def chart(title: str, note: str, series: Sequence[Series], covering: Sequence[float] = (0,)) -> dict[str, Any]:
-    """`covering` are values that the vertical axis shows whatever the data."""
+@dataclass(frozen=True)
+class Axis:
+    name: str = "step"
+    label: Callable[[float], str] = "{:g}".format
+    covering: Sequence[float] = (0, 1)
+
+
+def chart(
+    title: str, note: str, series: Sequence[Series], covering: Sequence[float] = (0,), by: Axis | None = None
+) -> dict[str, Any]:
+    """`covering` are values that the vertical axis shows whatever the data, and `by` is the horizontal one."""
+    by = by or Axis()
     drawn = [(one, _thinned(one.points)) for one in series if one.points]
     heights = [*covering, *(y for _, points in drawn for _, y in points)]
-    across = _ticks(0, max([1, *(x for _, points in drawn for x, _ in points)]), whole=True)
+    places = [*by.covering, *(x for _, points in drawn for x, _ in points)]
+    across = _ticks(min(places), max(places), whole=True)
     up = _ticks(min(heights), max(heights))
 
     def place(x: float, y: float) -> tuple[float, float]:
-        right = _LEFT + x / across[-1] * (WIDTH - _LEFT - _RIGHT)
+        right = _LEFT + (x - across[0]) / (across[-1] - across[0]) * (WIDTH - _LEFT - _RIGHT)
         down = HEIGHT - _BOTTOM - (y - up[0]) / (up[-1] - up[0]) * (HEIGHT - _TOP - _BOTTOM)
         return round(right, 1), round(down, 1)
 
     return {
         "title": title,
         "note": note,
+        "by": by.name,
         "size": (WIDTH, HEIGHT),
         "edges": (_LEFT, WIDTH - _RIGHT),
-        "across": [(place(x, 0)[0], f"{x:g}") for x in across],
+        "across": [(place(x, 0)[0], by.label(x)) for x in across],
         "up": [(place(0, y)[1], f"{y:g}") for y in up],
         "series": [
             {"run": one.run, "style": one.style if len(points) > 1 else "marks", "points": [place(*p) for p in points]}

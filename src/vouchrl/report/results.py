@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,28 +19,44 @@ from vouchrl.report.page import write_report
 JUNIT = "junit.xml"
 
 
-def write_result(
-    out: Path, kind: str, result: Mapping[str, Any], trials: Iterable[Trial] = (), sign: str | None = None
-) -> dict[str, Any]:
-    """Write it all to `out`, which is free, or nothing. Returns `result` with where it is."""
-    result = {"format": RESULT_FORMAT, **plain(result)}
+@contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if the block ends well. `out` must be free."""
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".result-") as scratch:
         staged = Path(scratch, out.resolve().name)
         staged.mkdir()
-        (staged / RESULT).write_text(json.dumps(result, indent=1, allow_nan=False) + "\n")
-        if rows := [canonical(plain(dataclasses.asdict(trial))) + b"\n" for trial in trials]:
-            (staged / TRIALS).write_bytes(b"".join(rows))
-        (staged / JUNIT).write_bytes(junit(f"vouchrl {kind}: {result['target']}", result))
-        write_record(staged, kind, {name: result[name] for name in ("verdict", "target")}, gpg_key=sign)
-        fresh = Findings(checked=["the files, as they were written"], not_checked=["the signer"])
-        write_report([(staged / RECORD, fresh.as_json())], staged / REPORT)
+        yield staged
         if out.is_dir():  # it may be the current folder, or a mount
             for path in sorted(staged.iterdir(), key=lambda path: path.name == RECORD):
-                (out / path.name).write_bytes(path.read_bytes())
+                shutil.move(path, out / path.name)
         else:
             staged.rename(out)
+
+
+def seal_result(folder: Path, kind: str, result: Mapping[str, Any], sign: str | None = None) -> dict[str, Any]:
+    """Add the result, its JUnit XML and its page to `folder`, and sign all that is in it."""
+    result = {"format": RESULT_FORMAT, **plain(result)}
+    (folder / RESULT).write_text(json.dumps(result, indent=1, allow_nan=False) + "\n")
+    (folder / JUNIT).write_bytes(junit(f"vouchrl {kind}: {result['target']}", result))
+    write_record(folder, kind, {name: result[name] for name in ("verdict", "target")}, gpg_key=sign)
+    fresh = Findings(checked=["the files, as they were written"], not_checked=["the signer"])
+    write_report([(folder / RECORD, fresh.as_json())], folder / REPORT)
+    return result
+
+
+def located(result: Mapping[str, Any], out: Path) -> dict[str, Any]:
     return {**result, "path": str(out), "report": str(out / REPORT)}
+
+
+def write_result(
+    out: Path, kind: str, result: Mapping[str, Any], trials: Iterable[Trial] = (), sign: str | None = None
+) -> dict[str, Any]:
+    """Write it all to `out`, which is free, or nothing. Returns `result` with where it is."""
+    with staging(out) as staged:
+        if rows := [canonical(plain(dataclasses.asdict(trial))) + b"\n" for trial in trials]:
+            (staged / TRIALS).write_bytes(b"".join(rows))
+        return located(seal_result(staged, kind, result, sign), out)
 
 
 def _cases(result: Mapping[str, Any]) -> Iterator[tuple[str, str | None, str, str]]:

@@ -33,6 +33,9 @@ _ABOUT_A_RESULT = (
     "ablations",
     "measurements",
     "excluded",
+    "command",
+    "started_utc",
+    "environment",
 )
 
 
@@ -40,6 +43,7 @@ _ABOUT_A_RESULT = (
 class Summary:
     name: str
     verdict: dict[str, Any]
+    kind: str = ""
     status: str = ""
     step: int = 0
     scores: dict[str, Any] = field(default_factory=dict)
@@ -62,12 +66,13 @@ def summarise(source: Path, verdict: dict[str, Any]) -> Summary:
     try:
         record = read_record(source)
         summary.provenance = {"record": record.sha256, "signer": key_id(record.key), "kind": record.kind}
+        summary.kind = record.kind
         if record.kind == "run":
             _add_run(summary, record)
         elif RESULT in record.files:
             summary.result = record.result()
             summary.provenance |= {
-                name: _cut(summary.result[name]) for name in _ABOUT_A_RESULT if name in summary.result
+                name: _cut(summary.result[name]) for name in _ABOUT_A_RESULT if summary.result.get(name) is not None
             }
         else:
             summary.provenance |= {name: as_text(value) for name, value in record.predicate.get("run", {}).items()}

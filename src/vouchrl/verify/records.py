@@ -1,24 +1,22 @@
 """The checks that every record gets, and the further ones of a run."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from vouchrl.core.errors import CheckFailed, Fault, InputError, one_line
-from vouchrl.core.text import StrPath, check_size, read_text
-from vouchrl.evidence import gpg
+from vouchrl.core.errors import CheckFailed, InputError, one_line
+from vouchrl.core.text import StrPath
 from vouchrl.evidence.findings import Findings
-from vouchrl.evidence.keys import key_id, parse_public
-from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, RESULT, Record, read_record
+from vouchrl.evidence.keys import key_id
+from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.integrity import check_run
 from vouchrl.train.compat import require_supported
+from vouchrl.verify.probes import check_flat, probe_facts, read_flat
 from vouchrl.verify.results import check_result
-
-_KEY_LIMIT = 2**20
+from vouchrl.verify.signers import check_signer
 
 
 def record_path(path: StrPath) -> Path:
@@ -44,36 +42,49 @@ def verify(
     gym_url: str | None = None,
     model: str | None = None,
     reward: Sequence[str] = (),
+    nonce: str | None = None,
 ) -> dict[str, Any]:
     """Check the record at `path`, and say what was checked and what was not.
 
     Only `regrade` executes code from the run. `gym_url`, `model` and `reward` say where its server, base model and
-    graders are, if the run cannot.
+    graders are, if the run cannot. `nonce` is the challenge that a probe must carry.
     """
     if replay is not None and replay != "all" and (not isinstance(replay, int) or replay < 1):
         raise InputError(f"--replay takes a number of steps or 'all', not {replay!r}")
     if (reward or gym_url) and not regrade:
         raise InputError("--reward and --gym-url go with --regrade")
-    findings, source, replayed, record = Findings(), record_path(path), 0, None
+    findings = Findings()
+    about: dict[str, Any] = {"kind": None, "signer": None, "replayed_steps": 0, "record_sha256": None}
+    if Path(path).is_file() and Path(path).name not in (RECORD, layout.SEAL, RESULT, REPORT):
+        about |= {"kind": "probe", "path": os.fspath(path), **_verify_flat(Path(path), key, nonce, findings)}
+    elif record := _read(source := record_path(path), findings):
+        about |= {"kind": record.kind, "signer": key_id(record.key), "record_sha256": record.sha256}
+        about["path"] = str(source.parent)
+        check_signer(source, record.key, record.predicate["signer"].get("gpg"), key, findings)
+        _check_files(record, findings)
+        if record.kind == "run":
+            check_run(record, findings)
+            about["replayed_steps"] = _check_further(record, findings, replay, regrade, gym_url, model, reward)
+        elif (RESULT in record.files or record.kind == "probe") and not findings.problems:
+            about |= check_result(record, nonce, findings)
+    else:
+        about["path"] = str(source.parent)
+    if about["kind"] not in ("run", None) and (replay or regrade):
+        findings.undecided.append(f"only a run can be replayed or regraded, and this is of kind {about['kind']!r}")
+    if about["kind"] not in ("probe", None) and nonce is not None:
+        findings.problem("it does not carry the given nonce")
+    return {**findings.as_json(), **about}
+
+
+def _read(source: Path, findings: Findings) -> Record | None:
     try:
-        record = read_record(source)
+        return read_record(source)
     except CheckFailed as error:
         if not source.exists() and last_event(source.parent).get("event") not in ("end", None):
             findings.undecided.append("the run is still going, or was killed; it gets its record when it next stops")
         else:
             findings.problem(str(error))
-    if record is not None:
-        _check_signer(record, key, findings)
-        _check_files(record, findings)
-        if record.kind != "run" and (replay or regrade):
-            findings.undecided.append(f"only a run can be replayed or regraded, and this is of kind {record.kind!r}")
-        elif RESULT in record.files and record.kind != "run" and not findings.problems:
-            check_result(record, findings)
-        elif record.kind == "run":
-            check_run(record, findings)
-            replayed = _check_further(record, findings, replay, regrade, gym_url, model, reward)
-    about = {"kind": record and record.kind, "signer": record and key_id(record.key), "replayed_steps": replayed}
-    return {**findings.as_json(), **about, "path": str(source.parent), "record_sha256": record and record.sha256}
+    return None
 
 
 def _check_files(record: Record, findings: Findings) -> None:
@@ -87,34 +98,11 @@ def _check_files(record: Record, findings: Findings) -> None:
         findings.not_checked.append(f"what is outside the seal: {one_line(', '.join(present))}")
 
 
-def _check_signer(record: Record, key: StrPath | None, findings: Findings) -> None:
-    carried, signature = record.predicate["signer"].get("gpg"), record.path.with_name(GPG_SIGNATURE)
-    try:
-        if carried and (fingerprint := gpg.signer(record.path, signature, str(carried).encode())):
-            findings.checked.append(f"the gpg signature, by {fingerprint}")
-        elif carried:
-            findings.problem(f"{GPG_SIGNATURE} is missing or does not fit")
-    except Fault as fault:
-        findings.not_checked.append(f"the gpg signature: {fault}")
-    if key is None:
-        findings.not_checked.append(f"the signer is unknown: key {key_id(record.key)[:16]} signed; --key checks whose")
-    elif _signed_by(record, os.fspath(key), signature):
-        findings.checked.append("the signer holds the given key")
-    else:
-        findings.problem("the record was not signed by the given key")
-
-
-def _signed_by(record: Record, key: str, signature: Path) -> bool:
-    if (public := parse_public(key)) is None:
-        check_size(Path(key), _KEY_LIMIT)
-        data, text = Path(key).read_bytes(), ""
-        with contextlib.suppress(InputError):  # gpg's own export is binary
-            text = read_text(Path(key), _KEY_LIMIT)
-        if "BEGIN PGP PUBLIC KEY" in text or data[:1] in (b"\x98", b"\x99", b"\xc6"):
-            return gpg.signer(record.path, signature, text.encode() if "BEGIN PGP" in text else data) is not None
-        if (public := parse_public(text)) is None:
-            raise InputError(f"{key} is not a public key; `vouchrl key` prints one, and so does `gpg --export --armor`")
-    return public == record.key
+def _verify_flat(path: Path, key: StrPath | None, nonce: str | None, findings: Findings) -> dict[str, Any]:
+    stored = read_flat(path)
+    carried = stored["vouchrl"].get("gpg") if isinstance(stored.get("vouchrl"), dict) else None
+    check_signer(path, None, carried, key, findings)
+    return probe_facts(check_flat(stored, nonce, findings))
 
 
 def _check_further(

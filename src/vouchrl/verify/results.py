@@ -1,18 +1,23 @@
 """A check's stored result, held against its own cases."""
 
+from typing import Any
+
 from vouchrl.ceiling import Thresholds, Trial, judge
-from vouchrl.core.errors import InputError, described
+from vouchrl.core.errors import MALFORMED, InputError, described
 from vouchrl.evidence.canonical import parse
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import TRIALS, Record
+from vouchrl.verify.probes import check_probe, probe_facts
 
 
-def check_result(record: Record, findings: Findings) -> None:
-    """The record's files must have passed."""
+def check_result(record: Record, nonce: str | None, findings: Findings) -> dict[str, Any]:
+    """The record's files must have passed. Returns what there is to say of it beside the findings."""
     try:
         result = record.result()
         if result["verdict"] != record.predicate["verdict"]:
             findings.problem("the record and its result have different verdicts")
+        if record.kind == "probe":
+            return probe_facts(check_probe(record, nonce, findings))
         has_fault = any(finding["severity"] == "fault" for finding in result.get("findings", []))
         if ceiling := result.get("ceiling"):
             lines = (record.path.parent / TRIALS).read_bytes().splitlines() if TRIALS in record.files else []
@@ -27,9 +32,10 @@ def check_result(record: Record, findings: Findings) -> None:
             findings.problem("the result says pass, but what it holds does not")
     except InputError as error:
         findings.undecided.append(str(error))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except MALFORMED as error:
         findings.problem(f"the result is malformed ({described(error)})")
     else:
         findings.not_checked.append(
             f"whether its verdict, {result['verdict']}, is true: only running it again shows that"
         )
+    return {}

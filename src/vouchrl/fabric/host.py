@@ -1,0 +1,85 @@
+"""What this host says of its GPUs and its network."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import one_line
+from vouchrl.evidence.secrets import redacted
+
+INFINIBAND = Path("/sys/class/infiniband")
+
+_SECONDS = 20
+_TUNING = ("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+class _Missing(Exception):
+    """Why something could not be captured."""
+
+
+def _printed_by(*command: str) -> str:
+    if shutil.which(command[0]) is None:
+        raise _Missing(f"{command[0]} is not installed")
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _Missing(f"{command[0]}: {one_line(error, 100)}") from error
+    if done.returncode:
+        raise _Missing(f"{command[0]} failed: {one_line((done.stderr or done.stdout).decode(errors='replace'), 100)}")
+    return done.stdout.decode(errors="replace").rstrip()
+
+
+def _is_amd() -> bool:
+    return shutil.which("nvidia-smi") is None and shutil.which("rocm-smi") is not None
+
+
+def _gpus() -> list[str]:
+    if _is_amd():
+        lines = _printed_by("rocm-smi", "--showproductname", "--csv").splitlines()
+        return [line for line in lines if line.startswith("card")]
+    return _printed_by("nvidia-smi", "--query-gpu=name,memory.total,pci.bus_id", "--format=csv,noheader").splitlines()
+
+
+def _driver() -> str:
+    if _is_amd():
+        return one_line(_printed_by("rocm-smi", "--showdriverversion", "--csv"))
+    return _printed_by("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").partition("\n")[0]
+
+
+def _topology() -> str:
+    return _printed_by("rocm-smi", "--showtopo") if _is_amd() else _printed_by("nvidia-smi", "topo", "-m")
+
+
+def _infiniband() -> list[dict[str, str]]:
+    try:
+        ports = [
+            {"device": port.parent.parent.name, "port": port.name}
+            | {name: (port / name).read_text().strip() for name in ("state", "rate", "link_layer")}
+            for port in sorted(INFINIBAND.glob("*/ports/*"))
+        ]
+    except OSError as error:
+        raise _Missing(one_line(error)) from error
+    if not ports:
+        raise _Missing(f"{INFINIBAND} has no devices")
+    return ports
+
+
+def capture() -> dict[str, Any]:
+    found: dict[str, Any] = {"host": socket.gethostname(), "system": platform.platform(), "not_captured": {}}
+    found["variables"] = [redacted(f"{k}={v}")[0] for k, v in sorted(os.environ.items()) if k.startswith(_TUNING)]
+    for name, ask in [("gpus", _gpus), ("driver", _driver), ("topology", _topology), ("infiniband", _infiniband)]:
+        try:
+            found[name] = ask()
+        except _Missing as why:
+            found[name], found["not_captured"][name] = None, str(why)
+    return found
+
+
+def visible_gpus(environment: dict[str, Any]) -> int:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES"))
+    present = len(environment["gpus"] or [])
+    return present if chosen is None else min(present, len(list(filter(None, chosen.split(",")))))

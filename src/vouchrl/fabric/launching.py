@@ -1,0 +1,127 @@
+"""Running nccl-tests, or our own probe, with no shell and a deadline."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from vouchrl.core.errors import InputError, one_line, require_extra, require_positive
+from vouchrl.core.processes import descendants, kill_all
+from vouchrl.fabric.logs import SIZE_LIMIT
+
+_GRACE_SECONDS = 3.0  # for a launcher to end what it started on other hosts
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+
+
+def parse_size(given: str | int, flag: str) -> int:
+    """Bytes, as nccl-tests reads them: K, M and G are powers of two."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmg]?)(?:i?b)?", str(given).strip().lower())
+    if not found or (size := int(float(found[1]) * _UNITS[found[2]])) < 4:
+        raise InputError(f"{flag} takes 4 bytes or more, such as 4096, 16M or 1G")
+    return size
+
+
+@dataclass(frozen=True)
+class Sweep:
+    min_bytes: int = 16 * 2**20
+    max_bytes: int = 2**30
+    step_factor: int = 2
+    iterations: int = 20
+    warmups: int = 5
+    repeats: int = 1
+
+    def __post_init__(self) -> None:
+        require_positive(min_bytes=self.min_bytes, iterations=self.iterations, repeats=self.repeats)
+        if self.min_bytes > self.max_bytes:
+            raise InputError("--min-bytes is more than --max-bytes")
+        if self.step_factor < 2 or self.warmups < 0:
+            raise InputError("--step-factor must be 2 or more, and --warmups 0 or more")
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size for power in range(64) if (size := self.min_bytes * self.step_factor**power) <= self.max_bytes]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to run. With neither `binary` nor `torch`, it is nccl-tests' program for the collective, on the path."""
+
+    binary: str | None = None
+    launcher: str | None = None
+    gpus_per_process: int | None = None
+    torch: bool = False
+    sweep: Sweep = Sweep()
+    timeout: float = 600.0
+    """Seconds for each repeat."""
+
+    def __post_init__(self) -> None:
+        require_positive(timeout=self.timeout, gpus_per_process=self.gpus_per_process or 1)
+        if self.torch and (self.binary or self.launcher):
+            raise InputError("--torch goes with neither --binary nor --launcher; for several nodes, run it by torchrun")
+
+
+def is_under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def command_for(job: Job, collective: str, gpus: int) -> list[str]:
+    """`gpus` is for a job without a launcher, which has one process on this host."""
+    sweep = job.sweep
+    if job.torch:
+        require_extra("train", "torch")
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        sizes = [sweep.min_bytes, sweep.max_bytes, sweep.step_factor, sweep.iterations, sweep.warmups, job.timeout]
+        return [*torchrun, f"--nproc-per-node={gpus}", "-m", "vouchrl.fabric.torch_probe", *map(str, sizes)]
+    try:
+        launcher = shlex.split(job.launcher or "")
+    except ValueError as error:
+        raise InputError(f"--launcher cannot be split into words: {error}") from error
+    command = [*launcher, job.binary or f"{collective}_perf"]
+    if shutil.which(command[0]) is None:
+        hint = "" if launcher else "; name nccl-tests' program with --binary, or use --torch"
+        raise InputError(f"{command[0]}: {'not executable' if Path(command[0]).exists() else 'not found'}{hint}")
+    flags = {"-b": sweep.min_bytes, "-e": sweep.max_bytes, "-f": sweep.step_factor, "-n": sweep.iterations}
+    flags |= {"-w": sweep.warmups, "-g": job.gpus_per_process or (1 if launcher else gpus), "-c": 1}
+    return command + [str(word) for flag in flags.items() for word in flag]
+
+
+def launch(command: list[str], output: Path, timeout: float) -> str | None:
+    """Add what `command` prints to `output`, and leave none of its processes. Returns why it failed, if it did."""
+    program, deadline = Path(command[0]).name, time.monotonic() + timeout
+    with output.open("ab") as file:
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+            )
+        except OSError as error:
+            return f"{program} could not be started: {one_line(error.strerror or error)}"
+    root = psutil.Process(process.pid)
+    seen: set[psutil.Process] = set()  # a launcher's children may leave its group, and outlive it
+    try:
+        while process.returncode is None:
+            if time.monotonic() >= deadline:
+                return f"{program} did not finish within {timeout:g} s"
+            if output.stat().st_size > SIZE_LIMIT // 2:
+                return f"{program} printed more than {SIZE_LIMIT // 2**31} GiB"
+            seen.update(descendants(root))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+    finally:
+        try:
+            with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait(_GRACE_SECONDS)
+        finally:
+            kill_all(process, [root, *seen])
+    if process.returncode < 0:
+        return f"{program} was ended by signal {-process.returncode}"
+    return f"{program} exited with status {process.returncode}" if process.returncode else None

@@ -1,0 +1,68 @@
+"""Finding a slow node: screen pairs, and then try each suspect with a healthy node."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from vouchrl.fabric.collectives import COLLECTIVES, factor_bounds
+from vouchrl.fabric.tables import Pair
+
+T = TypeVar("T")
+
+SLOW = 0.7
+"""A pair is slow under this share of the fastest pair's busbw."""
+_ROUNDS = 3  # with fewer, two slow nodes of four could slow every pair alike
+
+
+def screening_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
+    """The first rounds of a tournament. No node is twice in a round, so a round's pairs can run at once."""
+    seats: list[T | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    rounds = []
+    for _ in range(min(_ROUNDS, len(seats) - 1)):
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        rounds.append([(one, other) for one, other in facing if one is not None and other is not None])
+        seats = [seats[0], seats[-1], *seats[1:-1]]
+    return rounds
+
+
+def _is_sound(pair: Pair, fastest: float) -> bool:
+    return not pair.half.wrong and pair.half.busbw.value >= SLOW * fastest
+
+
+def sort_nodes(pairs: Sequence[Pair]) -> tuple[list[str], list[str]]:
+    """The healthy nodes, which were in a sound pair at screening, and the suspects, which were in none."""
+    screened = [pair for pair in pairs if pair.stage == "screen"]
+    fastest = max((pair.half.busbw.value for pair in screened), default=0.0)
+    healthy = {node for pair in screened if _is_sound(pair, fastest) for node in pair.nodes}
+    return sorted(healthy), sorted({node for pair in screened for node in pair.nodes} - healthy)
+
+
+def confirming_rounds(pairs: Sequence[Pair]) -> list[list[tuple[str, str]]]:
+    healthy, suspects = sort_nodes(pairs)
+    starts = range(0, len(suspects), len(healthy)) if healthy else ()
+    return [list(zip(suspects[start:], healthy, strict=False)) for start in starts]
+
+
+def adds_up(pair: Pair) -> bool:
+    low, high = factor_bounds(pair.size, pair.half)
+    return pair.ranks > 1 and pair.size > 0 and low <= COLLECTIVES["all_reduce"].factor(pair.ranks) <= high < 4
+
+
+def diagnose(pairs: Sequence[Pair]) -> dict[str, Any]:
+    healthy, suspects = sort_nodes(pairs)
+    fastest = max((pair.half.busbw.value for pair in pairs if pair.stage == "screen"), default=0.0)
+    confirmed = {pair.nodes[0]: _is_sound(pair, fastest) for pair in pairs if pair.stage == "confirm"}
+    slow = [node for node in suspects if confirmed.get(node) is False]
+    return {
+        "slow": slow,
+        "healthy": sorted([*healthy, *(node for node in suspects if confirmed.get(node))]),
+        "untested": [node for node in suspects if node not in confirmed],
+        "pairs": [
+            {
+                "stage": pair.stage,
+                "nodes": list(pair.nodes),
+                "busbw_GBps": pair.half.busbw.value,
+                "sound": _is_sound(pair, fastest),
+            }
+            for pair in pairs
+        ],
+    }

@@ -1,0 +1,117 @@
+"""A run as its output tells it, before anything is checked."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vouchrl.core.errors import InputError
+
+MOST_ROWS = 500_000
+MOST_RUNS = 20_000
+
+OUT_OF_PLACE, IN_PLACE = "out-of-place", "in-place"
+
+
+class Printed(NamedTuple):
+    """A number, and how far rounding for print may have moved it."""
+
+    value: float
+    slack: float
+
+    @classmethod
+    def of(cls, text: str, scale: float = 1.0) -> "Printed":
+        value = float(text)
+        if not math.isfinite(value):
+            return cls(value, 0.0)
+        digits, _, exponent = text.lower().partition("e")
+        unit = float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+        return cls(value * scale, 0.5001 * unit * scale)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return max(self.value - self.slack, 0.0), self.value + self.slack
+
+
+class Half(NamedTuple):
+    time: Printed | None
+    """In microseconds. None where the CPU's time was printed, which bandwidths do not derive from."""
+    algbw: Printed
+    busbw: Printed
+    wrong: float | None = None
+    """How many values were wrong, where they were counted."""
+    deviation: float | None = None
+    """The largest error, which older versions print instead."""
+
+
+class Row(NamedTuple):
+    size: int
+    elements: int | None
+    type: str
+    op: str | None
+    root: int | None
+    halves: dict[str, Half]
+
+
+class Device(NamedTuple):
+    host: str
+    group: int
+    name: str
+
+
+class Pair(NamedTuple):
+    """One test of two nodes by our own probe."""
+
+    stage: str
+    nodes: tuple[str, str]
+    size: int
+    ranks: int
+    half: Half
+
+
+@dataclass
+class Table:
+    name: str | None = None
+    """The program, where the output names it."""
+    mentioned: str | None = None
+    """The last program that anything above it spoke of, such as an echoed command."""
+    backend: str = "nccl"
+    devices: dict[int, Device] = field(default_factory=dict)
+    ranks_per_process: int = 1
+    ranks: int | None = None
+    """Where the output states it, and lists no devices."""
+    steps: tuple[int, int, int, bool] | None = None
+    """The least and most bytes, the step, and whether that is a factor."""
+    columns: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    broken_rows: int = 0
+    pairs: list[Pair] = field(default_factory=list)
+    failure: str | None = None
+    failed_checks: int | None = None
+    """From the footer. None where there is no footer."""
+    interleaved: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def last_size(self, target: int) -> int | None:
+        """`target` if the sweep asks for it, or else the last size that it asks for."""
+        if self.steps is None:
+            return None
+        least, most, step, is_factor = self.steps
+        if not 0 < least <= most or step < 1 + is_factor:
+            return None
+        if not is_factor:
+            return target if target in range(least, most + 1, step) else most - (most - least) % step
+        while least != target and least * step <= most:
+            least *= step
+        return least
+
+
+def require_within_limits(runs: int, rows: int) -> None:
+    if runs > MOST_RUNS or rows > MOST_ROWS:
+        raise InputError(f"the log is past the limit of {MOST_RUNS:,} runs and {MOST_ROWS:,} rows; split it")
+
+
+def element_size(type_name: str) -> int | None:
+    named = {"char": 1, "half": 2, "int": 4, "float": 4, "double": 8}
+    bits = re.search(r"8|16|32|64", type_name)
+    return named.get(type_name) or (int(bits[0]) // 8 if bits else None)

@@ -1,0 +1,190 @@
+"""The text that nccl-tests and rccl-tests print, and our own probe too, read a line at a time."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from vouchrl.core.errors import one_line
+from vouchrl.fabric.rows import HEADER, NUMBER, ROW_START, Layout, PartialRow
+from vouchrl.fabric.tables import Device, Half, Pair, Printed, Table, require_within_limits
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_MPI_TAG = re.compile(r"\[\d+,\d+\](?:\[[^\]\s]*\])?<std(?:out|err)>:")  # Open MPI tags each piece of a row
+_NAME = re.compile(r"Collective test starting: *(\S+)")
+_MENTION = re.compile(r"(?<![a-z_])[a-z_]{1,20}_perf")
+_BANNER = re.compile(
+    r"nThreads?:? +(\d{1,6}) +nGpus:? +(\d{1,6}) .*?minBytes:? +(\d{1,18}) +maxBytes:? +(\d{1,18})"
+    r" +step: +(\d{1,18})\((factor|bytes)\)"
+)
+_RANK = re.compile(
+    r"\bRank +(\d{1,7})(?: +Group +(\d{1,18}))?(?: +Pid +\d+)? +on +(\S+) +device +\d+(?: +\[[^\]]*\])? *(.*)"
+)
+_REDUCED = re.compile(r"Reducing maxBytes to (\d{1,18})")
+_FOOTER = re.compile(r"Out of bounds values *: *(\d{1,9}) +(OK|FAILED)")
+_TOO_SLOW = re.compile(r"Avg bus bandwidth *: *\S+ +FAILED")
+_FAILURE = re.compile(
+    r"Test (?:\w+ )?(?:failure|timeout)\b.*|(?:NCCL|Cuda) failure \S+:\d+ .*|Invalid number of GPUs.*"
+)
+_CRASH = re.compile(r"Segmentation fault.*|exited on signal.*|Caught signal.*|Aborted \(core dumped\)")
+_BACKEND = re.compile(r"# Back end: (\S+)")
+_PAIR = re.compile(rf"# Pair (\w+) (\S+) (\S+) ranks (\d{{1,7}}) bytes (\d{{1,18}})((?: (?:{NUMBER})){{4}})\s*$")
+
+_NAMED, _BANNERED, _LISTED, _HEADED, _ENDED = range(5)
+_MOST_AT_ONCE = 1024
+
+
+def is_debug_only(line: str) -> bool:
+    """Whether the line is surely NCCL's own, with no part of a table in it. Large logs hold little else."""
+    return " NCCL " in line and "  " not in line and "#" not in line and "Test " not in line
+
+
+@dataclass
+class _Run:
+    table: Table
+    stage: int = _NAMED
+    layout: Layout | None = None
+    prefix: re.Pattern[str] | None = None
+    """What a launcher put before the header, with any digits."""
+    hosts: set[str] = field(default_factory=set)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.runs: list[_Run] = []
+        self._title, self._rows = "", 0
+        self._mentioned: str | None = None
+        self._partial: tuple[_Run, PartialRow] | None = None
+
+    def take(self, line: str) -> None:
+        if not (self._take_row(line) or self._take_heading(line) or self._take_ending(line)):
+            self._continue_row(line)
+        if " NCCL " not in line.replace("Test NCCL ", ""):
+            self._take_failure(line)
+
+    def finish_row(self) -> None:
+        if self._partial is not None:
+            (run, partial), self._partial = self._partial, None
+            if (row := partial.row()).halves:
+                run.table.rows.append(row)
+            else:
+                run.table.broken_rows += 1
+
+    def _new(self) -> _Run:
+        self.finish_row()
+        self.runs.append(_Run(Table(mentioned=self._mentioned)))
+        require_within_limits(len(self.runs), self._rows)
+        return self.runs[-1]
+
+    def _claim(self, stage: int, waits: Callable[[_Run], bool]) -> _Run:
+        """The run that a line of its heading belongs to. One that is not the newest shows that jobs ran at once."""
+        is_open = bool(self.runs) and self.runs[-1].stage < _ENDED and not self.runs[-1].table.failure
+        recent = self.runs[-_MOST_AT_ONCE:] if is_open else []
+        run = next(filter(waits, reversed(recent)), None) or self._new()
+        if run is not self.runs[-1]:
+            run.table.interleaved = self.runs[-1].table.interleaved = True
+        run.stage = max(run.stage, stage)
+        return run
+
+    def _live(self) -> list[_Run]:
+        """The runs that a row or a footer may belong to."""
+        if self.runs and self.runs[-1].table.interleaved:
+            return [run for run in self.runs[-_MOST_AT_ONCE:] if run.table.interleaved and run.stage == _HEADED]
+        return [run for run in self.runs[-1:] if run.stage == _HEADED]
+
+    def _take_heading(self, line: str) -> bool:
+        if found := _NAME.search(line):
+            self._new().table.name = found[1]
+        elif found := _BANNER.search(line):
+            threads, gpus, least, most, step = map(int, found.groups()[:5])
+            table = self._claim(_BANNERED, lambda run: run.stage < _BANNERED).table
+            table.ranks_per_process, table.steps = max(threads * gpus, 1), (least, most, step, found[6] == "factor")
+        elif found := _RANK.search(line):
+            rank = int(found[1])
+            # Debug output can hold the list of devices back until after the table has begun.
+            run = self._claim(_LISTED, lambda run: run.stage < _ENDED and rank not in run.table.devices)
+            run.table.devices[rank] = Device(one_line(found[3], 100), int(found[2] or 0), one_line(found[4] or "?", 60))
+            run.hosts.add(found[3].partition(".")[0])
+        elif found := HEADER.search(line):
+            run, layout = self._claim(_HEADED, lambda run: run.stage < _HEADED), Layout(found[0], self._title)
+            run.table.columns, run.layout = layout.leading, layout if layout.is_known else None
+            prefix = re.escape(line[: found.start()].rstrip().removesuffix("#").strip()[:200])
+            run.prefix, self._title = re.compile(r"\s*" + re.sub(r"\d+", r"\\d+", prefix)), ""
+        elif "-place" in line:
+            self._title = line
+        elif (found := _REDUCED.search(line)) and self.runs and (steps := self.runs[-1].table.steps):
+            self.runs[-1].table.steps = (steps[0], int(found[1]), *steps[2:])
+        elif (found := _BACKEND.search(line)) and self.runs:
+            self.runs[-1].table.backend = one_line(found[1], 40)
+        else:
+            if "_perf" in line and (found := _MENTION.search(line)):
+                self._mentioned = found[0]
+            return False
+        return True
+
+    def _take_row(self, line: str) -> bool:
+        if not (found := ROW_START.search(line)):
+            return False
+        self.finish_row()
+        run = min(self._live(), key=lambda run: len(run.table.rows), default=None)
+        if run is not None and run.layout is not None:
+            self._rows += 1
+            require_within_limits(len(self.runs), self._rows)
+            self._partial = run, PartialRow(run.layout, int(found[1]), int(found[2]), found[3])
+            self._extend_row(line[found.end() :])
+        elif not self.runs or self.runs[-1].stage < _ENDED:  # after a footer, it is a script's echo
+            (self.runs[-1] if self.runs else self._new()).table.broken_rows += 1
+        return True
+
+    def _continue_row(self, line: str) -> None:
+        if self._partial is not None and (prefix := self._partial[0].prefix) and (found := prefix.match(line)):
+            self._extend_row(line[found.end() :])
+
+    def _extend_row(self, text: str) -> None:
+        assert self._partial is not None
+        run, partial = self._partial
+        partial.extend(text, run.hosts)
+        if partial.is_whole:
+            self.finish_row()
+
+    def _take_ending(self, line: str) -> bool:
+        if found := _FOOTER.search(line):
+            self.finish_row()
+            if run := next(iter(self._live()), None) or self._overtaken():
+                run.stage, run.table.failed_checks = _ENDED, max(int(found[1]), found[2] == "FAILED")
+        elif _TOO_SLOW.search(line) and self.runs:
+            self.runs[-1].table.failure = "its average is under NCCL_TESTS_MIN_BW"
+        elif (found := _PAIR.search(line)) and self.runs:
+            time, algbw, busbw, wrong = map(Printed.of, found[6].split())
+            half = Half(time, algbw, busbw, wrong.value)
+            self.runs[-1].table.pairs.append(Pair(found[1], (found[2], found[3]), int(found[5]), int(found[4]), half))
+            self._rows += 1
+            require_within_limits(len(self.runs), self._rows)
+        else:
+            return False
+        return True
+
+    def _overtaken(self) -> _Run | None:
+        """The run that a footer too many ends: one that was still going when a later job took its rows."""
+        if not self.runs or self.runs[-1].stage < _ENDED:
+            return None
+        sizes = [row.size for row in self.runs[-1].table.rows if row.size]
+        run = next((run for run in reversed(self.runs[-_MOST_AT_ONCE:]) if run.stage == _HEADED), None)
+        if run is None or len(set(sizes)) == len(sizes):
+            return None
+        run.table.interleaved = self.runs[-1].table.interleaved = True
+        return run
+
+    def _take_failure(self, line: str) -> None:
+        is_open = bool(self.runs) and self.runs[-1].stage < _ENDED
+        if found := _FAILURE.search(line) or (is_open and _CRASH.search(line)):
+            table = (self.runs[-1] if is_open else self._new()).table
+            table.failure = table.failure or one_line(found[0], 200)
+
+
+def read_text_log(lines: Iterable[str]) -> list[Table]:
+    reader = _Reader()
+    for line in lines:
+        if not is_debug_only(line):
+            reader.take(_MPI_TAG.sub(" ", _COLOUR.sub("", line)).replace("\t", " ").replace("\xa0", " "))
+    reader.finish_row()
+    return [run.table for run in reader.runs]

@@ -52,7 +52,10 @@ def is_gone(pid_file):
 def test_running_with_a_launcher_and_no_shell(monkeypatch, tmp_path):
     Path("nccl.log").write_text(log())
     binary = script("perf", 'echo "$@" >> arguments; cat nccl.log')
-    launcher = script("launch", 'echo "$1" > word; shift 2; exec "$@"') + " '$(touch owned); x' HF_TOKEN=hunter22"
+    launcher = (
+        script("launch", 'echo "$1" > word; shift 4; exec "$@"')
+        + " '$(touch owned); x' HF_TOKEN=hunter22 --token hunter22"
+    )
     script("nvidia-smi", 'case "$1" in *name*) echo "A GPU";; *driver*) echo 570.1;; *) exit 9;; esac')
     port = Path("ib/mlx5_0/ports/1")
     port.mkdir(parents=True)
@@ -67,7 +70,7 @@ def test_running_with_a_launcher_and_no_shell(monkeypatch, tmp_path):
     seen = result["environment"]
     assert (seen["gpus"], seen["driver"], seen["infiniband"][0]["rate"]) == (["A GPU"], "570.1", "400 Gb/sec")
     assert list(seen["not_captured"]) == ["topology"] and "hunter22" not in json.dumps(result)
-    assert vouchrl("verify", result["path"])[0] == 0
+    assert "./perf -b" in result["command"] and vouchrl("verify", result["path"])[0] == 0
     assert vouchrl("probe", "--binary", binary, "--gpus", 4, "--max-bytes", "8g")[0] == 1
     assert Path("arguments").read_text().endswith("-e 8589934592 -f 2 -n 20 -w 5 -g 4 -c 1\n")
 
@@ -82,7 +85,7 @@ def test_running_with_a_launcher_and_no_shell(monkeypatch, tmp_path):
 )
 def test_a_launcher_that_fails_or_hangs(body, cause, monkeypatch):
     monkeypatch.setattr("vouchrl.fabric.launching._GRACE_SECONDS", 0.2)
-    start = "echo last words; sleep 600 & echo $! > child; setsid sleep 600 & echo $! > stray; sleep 0.4"
+    start = "echo last words; sleep 600 & echo $! > child; (setsid sleep 600 & echo $! > stray); sleep 0.4"
     code, result, errors = vouchrl("probe", "--launcher", script("launch", f"{start}; {body}"), "--timeout", 1)
     assert (code, result["verdict"]) == (3, "inconclusive")
     assert errors == f"error: {cause}; its output is in probes/nccl-tests/raw_output.log\n"
@@ -205,7 +208,7 @@ def test_a_bad_nonce_server(reply, options, cause, monkeypatch):
 
 
 def test_a_registry_that_answers_and_one_that_is_down():
-    with serving(issued()) as url:
+    with serving({**issued(), "issued_utc": "0001-01-01T00:00:00Z"}) as url:
         code, result, _ = read("--nonce-url", url)
     assert (code, result["nonce"]["value"], result["verified_eligible"]) == (0, "c0ffee", True)
     assert "not the measurement" in result["freshness"] and "hunter22" not in json.dumps(result)
@@ -264,7 +267,13 @@ def test_the_flat_file():
     }  # fmt: skip
     assert {key: stored[key] for key in expected} == expected and stored["busbw_curve_GBps"][str(2**30)] == 175
     assert vouchrl("verify", "flat.json")[0] == 0
-    for edit in {"measured_allreduce_busbw_gbps": 2800}, {"run_nonce": "xyz"}, {"vouchrl": None}:
+    for edit in (
+        {"measured_allreduce_busbw_gbps": 2800},
+        {"run_nonce": "xyz"},
+        {"vouchrl": None},
+        {"note": "Fresh."},
+        {"command": "x"},
+    ):
         Path("forged.json").write_text(json.dumps({**stored, **edit, "sha256": flat.checksum({**stored, **edit})}))
         assert vouchrl("verify", "forged.json")[0] == 1
     Path("forged.json").write_text(json.dumps({**stored, "spec": "v10", "sha256": checksum}))
@@ -330,11 +339,25 @@ X=hf_hunter22hunter22hunter22hunter22
 K=-----BEGIN OPENSSH PRIVATE KEY-----
 hunter22
 -----END OPENSSH PRIVATE KEY-----
++ docker login -u me --password hunter22 registry.example
+{'HF_TOKEN': 'hunter22', 'HOME': '/home/me'}
+NGC_API_KEY = hunter22
+MYSQL_PWD=hunter22
+  - name: HF_TOKEN
+    value: hunter22
+curl -H "Authorization: Bearer hunter22" https://hunter22@git.example/x?sig=hunter22
+{"a": "CONFIG={\\"auth\\":\\"hunter22\\"}", "b": "AccountName=x;AccountKey=hunter22=="}
 TOKENIZERS_PARALLELISM=false
 """
 
 
-@pytest.mark.parametrize("text", [SECRETS + log(), native_json(['MY_TOKEN=hunter22 \\" and more', "NCCL_IB_PKEY=3"])])
+@pytest.mark.parametrize(
+    "text",
+    [
+        SECRETS + log(),
+        native_json(['MY_TOKEN=hunter22 \\" and more', "NCCL_IB_PKEY=3", "ODD=hunter22", "NCCL_X=--password=hunter22"]),
+    ],
+)
 def test_secrets_stay_out_unless_the_user_insists(text):
     code, result, errors = read("--flat", "flat.json", "--evidence", "nccl-log:nccl.log", text=text)
     kept = "".join(path.read_text() for path in [Path("flat.json"), *Path("probe").rglob("*.*")]) + errors
@@ -344,10 +367,24 @@ def test_secrets_stay_out_unless_the_user_insists(text):
     assert Path("whole/raw_output.log").read_text() == text
 
 
+def test_what_is_no_secret_is_kept_byte_for_byte():
+    text = 'PASS: all up\n{"PasswordAuthentication": "no", "passwordless_ssh": "works"}\nTest timeout: 60s\nPWD=/a\n'
+    text += "".join(f"token-gpu-01: {line}\n" for line in log().splitlines())
+    assert read(text=text)[0] == 0 and Path("probe/raw_output.log").read_text() == text
+
+
+def test_the_program_names_a_table_that_fits_several():
+    Path("nccl.log").write_text(log(collective="alltoall").replace("     0  ", "   N/A  "))
+    assert (
+        vouchrl("probe", "--binary", script("alltoall_perf", "cat nccl.log"))[1]["headline"]["collective"] == "alltoall"
+    )
+
+
 def test_comparing_and_the_page():
     for name, text in {"a": log(100), "b": log(95), "c": log(50), "d": log(ranks=4, hosts=["<b>x"])}.items():
         read(text=text, out=name)
-    assert [vouchrl("compare", "a", other)[0] for other in "bcd"] == [0, 1, 3]
+    read(text=log() + log().replace("0 OK", "4 FAILED"), out="e")
+    assert [vouchrl("compare", "a", other)[0] for other in "bcde"] == [0, 1, 3, 3]
     assert vouchrl("compare", "a", "c")[1]["headline"]["ratio"] == 0.5
     page = Path(vouchrl("report", "a", "d")[1]["path"]).read_text()
     assert page.count("<polyline") == 2 and "1 GiB" in page and "not declared" in page and "<b>x" not in page

@@ -110,6 +110,11 @@ def test_float_gives_the_headline_and_repeats_their_median():
     assert judged(log() + log(40, hosts=("n3", "n4")))["headline"]["hosts"] == {"n3": 4, "n4": 4}
 
 
+def test_a_declared_collective_chooses_among_unnamed_ones():
+    result = judged(log() + log(8, "all_gather"), collective="all_gather")
+    assert (result["verdict"], result["headline"]["busbw_GBps"]) == ("pass", 7)
+
+
 def test_what_cannot_pass():
     rows = [row(size, 100, wrong=size == SIZES[0]) for size in SIZES]
     assert statuses(log(rows=rows).replace(" True", "1").replace("False", "0")) == ["failed"]

@@ -27,7 +27,7 @@ def now() -> datetime:
 
 
 def utc_text(moment: datetime) -> str:
-    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return moment.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds") + "Z"
 
 
 def _moment(text: str) -> datetime:
@@ -49,10 +49,16 @@ def fetch_nonce(url: str | None = None) -> Nonce:
     """From a registry or a drand relay, whichever answers at `url`. By default it is drand's own."""
     try:
         parts = urlsplit(url := url or beacon.LATEST_URL)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or parts.port == 0
+            or parts.username
+            or " " in url
+        ):
             raise ValueError
     except ValueError as error:
-        raise InputError("--nonce-url takes an http or https address, with no user name") from error
+        raise InputError("--nonce-url takes an http or https address, with no user name or space") from error
     shown = parts._replace(query="", fragment="").geturl()  # a query may hold a token
     try:
         reply = parse(_download(url, shown))

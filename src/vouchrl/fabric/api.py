@@ -17,7 +17,7 @@ from vouchrl.core.version import VERSION
 from vouchrl.evidence import nonces
 from vouchrl.evidence.files import new_folder
 from vouchrl.evidence.record import require_signing
-from vouchrl.evidence.secrets import redacted
+from vouchrl.evidence.redaction import Redactor
 from vouchrl.fabric import attachments, host, launching
 from vouchrl.fabric.flat import require_free, write_flat
 from vouchrl.fabric.judging import Terms
@@ -80,6 +80,7 @@ def probe(
         "target": Path(from_output).name if from_output is not None else source,
         "source": source,
         "terms": dataclasses.asdict(terms),
+        "program": job.binary and Path(job.binary).name,
         "spec": spec,
         "harness_version": VERSION,
         "disclosures": {
@@ -89,8 +90,9 @@ def probe(
         },
         "environment": environment,
     }
-    shown, secrets = redacted(shlex.join(command or []))
-    facts["command"] = (shlex.join(command or []) if keep_secrets else shown) or None
+    redactor = Redactor()
+    shown, secrets = redactor.command(command or []), redactor.found
+    facts["command"] = command and shlex.join(command if keep_secrets else shown)
     challenge = nonces.fetch_nonce(nonce_url) if fetch_nonce or nonce_url else None
     facts["nonce"] = challenge if nonce is None else nonces.given_nonce(nonce)
 

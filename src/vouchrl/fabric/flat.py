@@ -15,6 +15,13 @@ from vouchrl.fabric.text_logs import is_debug_only
 
 FLAT_FORMAT = 1
 RAW_LIMIT = 16 * 2**20
+MEASUREMENT = (
+    "measured_allreduce_busbw_gbps",
+    "busbw_at_bytes",
+    "busbw_curve_GBps",
+    "line_rate_reference_gbps",
+    "delivered_over_line_rate",
+)
 
 
 def signature_path(flat: Path) -> Path:
@@ -41,6 +48,7 @@ def derived_fields(result: Mapping[str, Any]) -> dict[str, Any]:
         "run_nonce": nonce.get("value"),
         "nonce_issued_utc": nonce.get("issued_utc"),
         "verified_eligible": result["verified_eligible"],
+        "note": result["freshness"],
     }
     if result["source"] == "bundle":
         return {"probe": "evidence-bundle", **fields}
@@ -71,13 +79,13 @@ def _raw_output(raw: Path) -> str:
 
 def write_flat(path: Path, result: Mapping[str, Any], raw: Path, sign: str | None) -> None:
     flat = {key: result[key] for key in ("spec", "harness_version", "disclosures", "evidence", "environment")}
-    flat |= {**derived_fields(result), "note": result["freshness"]}
+    flat |= derived_fields(result)
     if result["source"] == "bundle":
-        flat |= {"bundled_utc": result["started_utc"], "note": f"Nothing was measured. {result['freshness']}"}
+        flat["bundled_utc"] = result["started_utc"]
     else:
         flat |= {key: result[key] for key in ("started_utc", "duration_s", "command")}
         flat["raw_output"] = _raw_output(raw)
-    facts = {key: result[key] for key in ("source", "terms", "nonce", "error", "verdict")}
+    facts = {key: result[key] for key in ("source", "program", "terms", "nonce", "error", "verdict")}
     flat["vouchrl"] = {"format": FLAT_FORMAT, **facts, "gpg": sign and gpg.public_key(sign)}
     data = json.dumps({**flat, "sha256": checksum(flat)}, indent=1, sort_keys=True).encode() + b"\n"
     if sign:

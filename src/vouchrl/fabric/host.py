@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import one_line
-from vouchrl.evidence.secrets import redacted
+from vouchrl.evidence.redaction import TUNING, Redactor
 
 INFINIBAND = Path("/sys/class/infiniband")
 
 _SECONDS = 20
-_TUNING = ("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class _Missing(Exception):
@@ -70,7 +69,7 @@ def _infiniband() -> list[dict[str, str]]:
 
 def capture() -> dict[str, Any]:
     found: dict[str, Any] = {"host": socket.gethostname(), "system": platform.platform(), "not_captured": {}}
-    found["variables"] = [redacted(f"{k}={v}")[0] for k, v in sorted(os.environ.items()) if k.startswith(_TUNING)]
+    found["variables"] = [Redactor().text(f"{k}={v}") for k, v in sorted(os.environ.items()) if k.startswith(TUNING)]
     for name, ask in [("gpus", _gpus), ("driver", _driver), ("topology", _topology), ("infiniband", _infiniband)]:
         try:
             found[name] = ask()

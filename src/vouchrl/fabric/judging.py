@@ -12,7 +12,7 @@ from vouchrl.evidence.findings import Findings
 from vouchrl.fabric import nodes
 from vouchrl.fabric.collectives import parse_collective
 from vouchrl.fabric.floors import Floor, parse_floor
-from vouchrl.fabric.runs import HEADLINE_BYTES, Run, Samples, assess, curve, figures, size_near
+from vouchrl.fabric.runs import Run, Samples, assess, curve, figures, size_near
 from vouchrl.fabric.tables import Table
 
 
@@ -46,7 +46,7 @@ class Terms:
 
 
 def judge(tables: Sequence[Table], terms: Terms, findings: Findings) -> dict[str, Any]:
-    runs, floor = [assess(table, terms.collective) for table in tables], terms.chosen_floor
+    runs, floor = _assessed(tables, terms.collective), terms.chosen_floor
     for number, run in enumerate(runs, 1):
         _judge_run(f"run {number} ({run.collective})" if len(runs) > 1 else "the run", run, terms, findings)
     if terms.collective and runs and all(run.collective != terms.collective for run in runs):
@@ -66,6 +66,14 @@ def judge(tables: Sequence[Table], terms: Terms, findings: Findings) -> dict[str
         "floor": _judge_floor(floor, repeats, findings),
         "nodes": _judge_nodes(runs, findings),
     }
+
+
+def _assessed(tables: Sequence[Table], declared: str | None) -> list[Run]:
+    """Where some tables fit the declared collective, the others may be of other ones."""
+    runs = [assess(table, declared) for table in tables]
+    if any(run.status == "ok" and run.named_by == "declared" for run in runs):
+        return [assess(table) if run.status == "failed" else run for table, run in zip(tables, runs, strict=True)]
+    return runs
 
 
 def _once(texts: list[str], text: str) -> None:
@@ -117,10 +125,9 @@ def _headline_runs(runs: list[Run], collective: str | None) -> list[Run]:
         if run.collective == collective:
             alike[run.ranks, run.ranks_per_group, run.type, run.placement, frozenset(run.hosts)].append(run)
 
-    def order(repeats: list[Run]) -> tuple[bool, int, int, float]:
-        first, found = repeats[0], figures(_pooled(repeats, repeats[0].placement))
-        size = min(round(found["busbw_at_bytes"], -6), HEADLINE_BYTES)
-        return first.type != "float", -(first.ranks or 0), -size, found["busbw_GBps"]
+    def order(repeats: list[Run]) -> tuple[bool, int, float]:
+        first = repeats[0]
+        return first.type != "float", -(first.ranks or 0), figures(_pooled(repeats, first.placement))["busbw_GBps"]
 
     return min(alike.values(), key=order, default=[])
 

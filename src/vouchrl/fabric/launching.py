@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from vouchrl.core.processes import descendants, kill_all
 from vouchrl.fabric.logs import SIZE_LIMIT
 
 _GRACE_SECONDS = 3.0  # for a launcher to end what it started on other hosts
+_MARK = "VOUCHRL_JOB"  # it finds a daemon that left the launcher too quickly to be seen
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
@@ -64,7 +66,9 @@ class Job:
     """Seconds for each repeat."""
 
     def __post_init__(self) -> None:
-        require_positive(timeout=self.timeout, gpus_per_process=self.gpus_per_process or 1)
+        require_positive(
+            timeout=self.timeout, gpus_per_process=1 if self.gpus_per_process is None else self.gpus_per_process
+        )
         if self.torch and (self.binary or self.launcher):
             raise InputError("--torch goes with neither --binary nor --launcher; for several nodes, run it by torchrun")
 
@@ -97,10 +101,16 @@ def command_for(job: Job, collective: str, gpus: int) -> list[str]:
 def launch(command: list[str], output: Path, timeout: float) -> str | None:
     """Add what `command` prints to `output`, and leave none of its processes. Returns why it failed, if it did."""
     program, deadline = Path(command[0]).name, time.monotonic() + timeout
+    mark = uuid.uuid4().hex
     with output.open("ab") as file:
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                env={**os.environ, _MARK: mark},
             )
         except OSError as error:
             return f"{program} could not be started: {one_line(error.strerror or error)}"
@@ -121,7 +131,8 @@ def launch(command: list[str], output: Path, timeout: float) -> str | None:
                 os.killpg(process.pid, signal.SIGTERM)
                 process.wait(_GRACE_SECONDS)
         finally:
-            kill_all(process, [root, *seen])
+            marked = (one for one in psutil.process_iter(["environ"]) if (one.info["environ"] or {}).get(_MARK) == mark)
+            kill_all(process, [root, *seen, *marked])
     if process.returncode < 0:
         return f"{program} was ended by signal {-process.returncode}"
     return f"{program} exited with status {process.returncode}" if process.returncode else None

@@ -10,6 +10,7 @@ from vouchrl.fabric.tables import Table
 
 RAW = "raw_output.log"
 
+# `verify` holds stored results to these sentences, so they are part of the format.
 _DATED = {
     "log": "The nonce dates this bundle, and not the measurement, which was read from a log of unknown age.",
     "bundle": "The nonce dates this bundle, and not the evidence in it.",
@@ -18,7 +19,7 @@ _DATED = {
 
 
 def conclude(facts: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, Any]:
-    """`facts` has the `source`, `terms`, `nonce`, `started_utc`, `duration_s` and `error`."""
+    """`facts` has the `source`, `program`, `terms`, `nonce`, `started_utc`, `duration_s` and `error`."""
     findings, source, nonce = Findings(), facts["source"], facts["nonce"]
     if facts["error"]:
         findings.undecided.append(facts["error"])
@@ -27,6 +28,8 @@ def conclude(facts: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, Any
         findings.checked.append("the evidence was copied and hashed")
         findings.not_checked.append("what the evidence says: nothing was measured")
     else:
+        for table in tables:
+            table.mentioned = facts["program"] or table.mentioned
         found = judge(tables, Terms(**facts["terms"]), findings)
     check_nonce(nonce, facts["started_utc"], facts["duration_s"], findings)
     if nonce and source in _DATED:
@@ -35,6 +38,7 @@ def conclude(facts: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, Any
         freshness = _DATED.get(source, "The nonce was taken before the measurement began.")
     else:
         freshness = "Self-reported: with no nonce, nothing dates it."
+    freshness = "Nothing was measured. " * (source == "bundle") + freshness
     is_eligible = findings.verdict == "pass" and bool(nonce) and source not in ("bundle", "self-test")
     return {
         "verdict": findings.verdict,

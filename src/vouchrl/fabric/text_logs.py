@@ -23,7 +23,7 @@ _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,18})")
 _FOOTER = re.compile(r"Out of bounds values *: *(\d{1,9}) +(OK|FAILED)")
 _TOO_SLOW = re.compile(r"Avg bus bandwidth *: *\S+ +FAILED")
 _FAILURE = re.compile(
-    r"Test (?:\w+ )?(?:failure|timeout)\b.*|(?:NCCL|Cuda) failure \S+:\d+ .*|Invalid number of GPUs.*"
+    r"Test (?:(?:\w+ )?failure|timeout \(\d+s\)) \S+:\d+.*|(?:NCCL|Cuda) failure \S+:\d+ .*|Invalid number of GPUs.*"
 )
 _CRASH = re.compile(r"Segmentation fault.*|exited on signal.*|Caught signal.*|Aborted \(core dumped\)")
 _BACKEND = re.compile(r"# Back end: (\S+)")

@@ -131,7 +131,7 @@ def measure(sweep: Sweep, timeout: float, output: TextIO | None) -> str | None:
             for _ in range(sweep.repeats):
                 _Probe(sweep, say).run()
     except (RuntimeError, ValueError) as error:
-        say(f"Test failure: {one_line(error)}")
+        say(f"Test failure torch.distributed:0 {one_line(error)}")
         return f"torch.distributed failed: {one_line(error, 200)}"
     return None
 

@@ -24,7 +24,7 @@ def compare(before: StrPath, after: StrPath, *, tolerance: float = 0.1, key: Str
         if verified["verdict"] != "pass":
             findings.problem(f"{path} does not verify: {[*verified['problems'], *verified['undecided']][0]}")
         elif not headlines[-1]:
-            findings.undecided.append(f"{path} holds no whole measurement")
+            findings.undecided.append(f"{path} holds no measurement, or a run that is not ok")
         elif verified["recorded_verdict"] != "pass":
             findings.not_checked.append(f"why the probe in {path} is itself {verified['recorded_verdict']}")
     old, new = ({point["bytes"]: point["busbw_GBps"] for point in one.get("curve", [])} for one in headlines)

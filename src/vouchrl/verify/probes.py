@@ -16,7 +16,7 @@ from vouchrl.fabric.logs import read_log, read_stream
 from vouchrl.fabric.results import RAW, conclude
 from vouchrl.fabric.tables import Table
 
-_FIGURES = ("verdict", "runs", "headline", "line_rate", "floor", "nodes", "verified_eligible")
+_FIGURES = ("verdict", "runs", "headline", "line_rate", "floor", "nodes", "freshness", "verified_eligible")
 _WORDING = ("reason", "caveats", "source", "describes")
 
 
@@ -46,6 +46,8 @@ def _conclude(facts: Mapping[str, Any], tables: list[Table], nonce: str | None, 
         findings.checked.append("it carries the given nonce")
     else:
         findings.problem("it does not carry the given nonce")
+    if facts["source"] in ("log", "bundle") and (facts["command"] or facts["duration_s"]):
+        findings.problem("it ran nothing, and yet it has a command or a duration")
     if facts["nonce"] and facts["source"] == "log":
         findings.not_checked.append("when it was measured: the nonce dates only the bundle of a parsed log")
     return {**facts, **conclude(facts, tables)}
@@ -65,7 +67,8 @@ def check_probe(record: Record, nonce: str | None, findings: Findings) -> dict[s
 
 
 def probe_facts(again: Mapping[str, Any]) -> dict[str, Any]:
-    return {"headline": again.get("headline"), "recorded_verdict": again.get("verdict")}
+    is_whole = not again.get("error") and all(run["status"] == "ok" for run in again.get("runs", []))
+    return {"headline": again.get("headline") if is_whole else None, "recorded_verdict": again.get("verdict")}
 
 
 def read_flat(path: Path) -> dict[str, Any]:
@@ -89,11 +92,10 @@ def check_flat(stored: dict[str, Any], nonce: str | None, findings: Findings) ->
     else:
         findings.problem("its sha256 does not fit its contents")
     try:
-        facts = {**stored["vouchrl"], "duration_s": stored.get("duration_s", 0)}
+        facts = {**stored["vouchrl"], "command": stored.get("command"), "duration_s": stored.get("duration_s", 0)}
         facts["started_utc"] = stored["bundled_utc" if facts["source"] == "bundle" else "started_utc"]
         again = _conclude(facts, read_stream(io.StringIO(stored.get("raw_output", ""))), nonce, findings)
-        fields = {**flat.derived_fields(again), "verdict": again["verdict"]}
-        fields.setdefault("measured_allreduce_busbw_gbps", None)
+        fields = {**dict.fromkeys(flat.MEASUREMENT), **flat.derived_fields(again), "verdict": again["verdict"]}
         _hold({**stored, "verdict": facts["verdict"]}, {**again, **fields}, list(fields), findings)
     except MALFORMED as error:
         findings.problem(f"it is malformed ({described(error)})")

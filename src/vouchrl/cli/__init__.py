@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vouchrl import __version__
-from vouchrl.cli import auditing, evidence, lean, probing, serving, training, triage
+from vouchrl.cli import auditing, evidence, lean, native, probing, serving, training, triage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(training.demo)
@@ -17,6 +17,7 @@ app.add_typer(auditing.app, name="audit")
 app.command()(auditing.ceiling)
 app.add_typer(lean.app, name="lean")
 app.add_typer(triage.app, name="triage")
+app.add_typer(native.app, name="native")
 app.command()(probing.probe)
 app.command()(probing.compare)
 app.command()(evidence.verify)

@@ -42,6 +42,11 @@ def _chatter_on_stderr() -> Iterator[None]:
         logger.propagate = True
 
 
+def given(**options: Any) -> dict[str, Any]:
+    """The flags that were given, so that the others take the library's defaults."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def check_lines(result: Result) -> list[str]:
     labels = {"problems": "problem", "undecided": "undecided", "checked": "checked", "not_checked": "not checked"}
     return [f"  {label + ':':<13}{text}" for key, label in labels.items() for text in result.get(key, [])]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from vouchrl.cli.evidence import Key, Sign
-from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
+from vouchrl.cli.output import JsonFlag, Result, check_lines, given, respond
 from vouchrl.core.errors import InputError
 from vouchrl.core.text import size_text
 
@@ -84,9 +84,6 @@ def probe(
     """Measure a cluster's bandwidth, or read a log of it, and sign the result."""
     from vouchrl import fabric
     from vouchrl.fabric.launching import parse_size
-
-    def given(**options: Any) -> dict[str, Any]:
-        return {name: value for name, value in options.items() if value is not None}
 
     def work() -> Result:
         terms = fabric.Terms(collective, gpus, gpus_per_node, line_rate_gbps, floor)

@@ -26,6 +26,10 @@ class InputError(VouchError, ValueError):
     exit_code = 2
 
 
+class NewerFormat(InputError):
+    """A stored file is of a version that this vouchrl does not know."""
+
+
 class Fault(VouchError, RuntimeError):
     """A server or grader failed. It says nothing about the policy, so it is never a reward."""
 
@@ -71,7 +75,7 @@ def require_positive(**limits: float) -> None:
 
 def require_format(file: object, found: object, known: int) -> None:
     if found != known:
-        raise InputError(f"{file} has format {one_line(str(found), 20)}; a newer vouchrl is needed to read it")
+        raise NewerFormat(f"{file} has format {one_line(str(found), 20)}; a newer vouchrl is needed to read it")
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -29,5 +29,9 @@ RULES: dict[str, dict[str, Any]] = {
         "describe_actions": False,
         "max_turns": max(scenario.steps for scenario in SCENARIOS.values()),
     },
+    "patch": {
+        "eval_reset": {"split": "test"},
+        "system_prompt": "Make this RISC-V function of a0 and a1 do as the command says, by changing one byte or none.",
+    },
     "adversary": {"eval_reset": {"split": "test"}, "actions": "text", "describe_actions": False},
 }

@@ -19,6 +19,7 @@ from vouchrl.gym.serving import prepare_sdk, serve
 OPTIONS = {
     "tasks": (),
     "proofs": (),
+    "patch": (),
     "triage": ("pack", "repository", "adversary"),
     "adversary": ("pack", "repository"),
 }

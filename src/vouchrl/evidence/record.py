@@ -21,6 +21,7 @@ GPG_SIGNATURE = "record.json.asc"
 REPORT = "report.html"
 RESULT = "result.json"
 TRIALS = "trials.jsonl"
+GENERATIONS = "generations.jsonl"
 RECORD_FORMAT = 1
 RESULT_FORMAT = 1
 

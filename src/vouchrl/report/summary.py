@@ -9,8 +9,10 @@ from typing import Any
 from vouchrl.core.errors import CheckFailed, described
 from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
+from vouchrl.evidence.canonical import parse
+from vouchrl.evidence.files import is_plain_file
 from vouchrl.evidence.keys import key_id
-from vouchrl.evidence.record import RESULT, Record, read_record
+from vouchrl.evidence.record import GENERATIONS, RESULT, Record, read_record
 from vouchrl.runs.events import read_events
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import origin, read_plan
@@ -36,6 +38,8 @@ _ABOUT_A_RESULT = (
     "command",
     "started_utc",
     "environment",
+    "protocol_sha256",
+    "rewards",
 )
 
 
@@ -57,6 +61,7 @@ class Summary:
     settings: dict[str, str] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
     """A check's own, or a run's audit."""
+    generations: list[dict[str, Any]] = field(default_factory=list)
     unreadable: str | None = None
 
 
@@ -71,6 +76,8 @@ def summarise(source: Path, verdict: dict[str, Any]) -> Summary:
             _add_run(summary, record)
         elif RESULT in record.files:
             summary.result = record.result()
+            if record.kind == "lineage" and is_plain_file(steps := source.with_name(GENERATIONS)):
+                summary.generations = [parse(line) for line in steps.read_bytes().splitlines()]
             summary.provenance |= {
                 name: _cut(summary.result[name]) for name in _ABOUT_A_RESULT if summary.result.get(name) is not None
             }

@@ -65,6 +65,10 @@ def verify(
         if record.kind == "run":
             check_run(record, findings)
             about["replayed_steps"] = _check_further(record, findings, replay, regrade, gym_url, model, reward)
+        elif record.kind == "lineage":
+            from vouchrl.verify.lineages import check_lineage
+
+            check_lineage(record, findings)
         elif (RESULT in record.files or record.kind == "probe") and not findings.problems:
             about |= check_result(record, nonce, findings)
     else:

@@ -1,0 +1,66 @@
+"""A whole native generation beside one warm PyTorch step. With `--learning`, three seeds and their controls."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from vouchrl import native
+from vouchrl.native import blob
+from vouchrl.native.model import Reference
+from vouchrl.riscv import tasks
+
+
+def speed(folder: Path, policy: Path, rounds: int = 500) -> None:
+    weights = blob.unpack(policy.read_bytes(), policy)
+    references = {f"PyTorch, {dtype}": Reference(weights, dtype) for dtype in (torch.float32, torch.float64)}
+    times = {name: [] for name in ["native", *references]}
+    quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    for number in range(rounds):
+        task, child = tasks.task(number), folder / f"child-{number}"
+        (folder / "window").write_bytes(task.window)
+        words = [policy, "--feedback", task.command, folder / "window", *task.solution, 1, 0.03, "-o", child]
+        start = time.perf_counter()
+        status = os.waitpid(os.posix_spawn(policy, list(map(str, words)), {}, file_actions=quiet), 0)[1]
+        times["native"].append(time.perf_counter() - start)
+        assert status == 0
+        if number:
+            policy.unlink()
+        policy = child
+        for name, reference in references.items():
+            reference.step(task, task.solution, 0, 0.03)  # so that the caches are warm for the timed one
+            start = time.perf_counter()
+            reference.step(task, task.solution, 1, 0.03)
+            times[name].append(time.perf_counter() - start)
+    for name, seconds in times.items():
+        median = statistics.median(seconds)
+        print(f"{name}: {1000 * median:.2f} ms, {median / statistics.median(times['native']):.2f} of native")
+
+
+def learning(folder: Path) -> None:
+    for seed in range(3):
+        build = native.build(folder / f"build-{seed}", seed=seed)
+        print(f"seed {seed}: {build['held_out']['families']}")
+        for is_control in (False, True):
+            options = {"seed": seed, "checkpoint": build["path"], "on_policy": True, "shuffle_rewards": is_control}
+            result = native.lineage(folder / f"lineage-{seed}-{is_control}", **options)
+            print(f"  {result['mode']}: {result['verdict']}, {result['success']}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--learning", action="store_true")
+    parser.add_argument("--checkpoint")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)  # its fastest, on a model this small
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.learning:
+            learning(Path(scratch))
+        else:
+            speed(
+                Path(scratch), Path(native.build(Path(scratch, "build"), checkpoint=arguments.checkpoint)["executable"])
+            )

@@ -1,0 +1,106 @@
+"""The policy's weights as bytes. They end its executable, and alone they are a checkpoint."""
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vouchrl.core.errors import InputError, require_format
+from vouchrl.core.text import check_size
+
+BLOB_FORMAT = 1
+MAGIC = b"vouchrl policy\0\0"
+FILE_LIMIT = 64 * 2**20
+
+SIZES = {"WORDS": 320, "EMBEDDING": 64, "TEXT": 96, "HIDDEN": 128, "CODE": 96}
+WORDS, EMBEDDING, TEXT, HIDDEN, CODE = SIZES.values()
+FEATURES = CODE + 32 + 1
+"""Of an instruction: the encoder's output, its own bits as -1 and 1, and a 1."""
+
+# In the blob's order, which `struct weights` in policy.c repeats. Matrices of the encoder are input by output.
+ENCODER = {
+    "embedding": (WORDS, EMBEDDING),
+    "gru_input": (EMBEDDING, 3 * TEXT),
+    "gru_input_bias": (3 * TEXT,),
+    "gru_state": (TEXT, 3 * TEXT),
+    "gru_state_bias": (3 * TEXT,),
+    "from_text": (TEXT, HIDDEN),
+    "from_bits": (32, HIDDEN),
+    "hidden_bias": (HIDDEN,),
+    "to_code": (HIDDEN, CODE),
+    "code_bias": (CODE,),
+}
+HEADS = {"none": (TEXT + 1,), "position": (4, FEATURES), "bits": (4, 8, FEATURES)}
+"""An instruction's four bytes each have their own."""
+
+CODE_NORM = 8.0
+"""The encoder's output is squashed to under this length. Unbounded, one step at a usual rate undoes all training."""
+
+MOST_CHANGE, MOST_WEIGHT, CERTAIN = 0.1, 16.0, 0.55
+
+_HEADER = struct.Struct("<16sIII4x")  # the magic, the format, and how many weights the encoder and the heads have
+_COUNTS = [sum(math.prod(shape) for shape in part.values()) for part in (ENCODER, HEADS)]
+PARAMETERS = sum(_COUNTS)
+HEADS_SIZE = 4 * _COUNTS[1]
+BLOB_SIZE = _HEADER.size + 4 * (WORDS + PARAMETERS)
+
+Array = NDArray[np.float32]
+
+
+def word_hashes(command: str) -> list[int]:
+    """FNV-1a of each word in lower case, without its apostrophes. Any run of punctuation is one comma."""
+    plain = re.sub(rb"'|\xe2\x80\x99", b"", command.encode(errors="surrogateescape")).lower()
+    hashes = []
+    for word in re.findall(rb"[a-z0-9]+|[,;.:!?-][^a-z0-9]*", plain):
+        value = 2166136261
+        for byte in word if word.isalnum() else b",":
+            value = (value ^ byte) * 16777619 % 2**32
+        hashes.append(value)
+    return hashes
+
+
+@dataclass(frozen=True)
+class Weights:
+    vocabulary: list[int]
+    """The hash of each embedding's word. The first embedding is for every other word."""
+    arrays: Mapping[str, Array]
+
+    def tokens(self, command: str) -> list[int]:
+        return [self.vocabulary.index(word) if word in self.vocabulary else 0 for word in word_hashes(command)]
+
+    def pack(self) -> bytes:
+        numbers = b"".join(self.arrays[name].astype("<f4").tobytes() for name in (*ENCODER, *HEADS))
+        return _HEADER.pack(MAGIC, BLOB_FORMAT, *_COUNTS) + struct.pack(f"<{WORDS}I", *self.vocabulary) + numbers
+
+
+def split(numbers: Array, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    parts = np.split(numbers, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def heads_of(data: bytes) -> Array:
+    """Those of an executable or a blob, in one row."""
+    return np.frombuffer(data[-HEADS_SIZE:], "<f4")
+
+
+def unpack(data: bytes, name: object) -> Weights:
+    """The weights that end `data`."""
+    blob, start = data[-BLOB_SIZE:], data.rfind(MAGIC)
+    if start >= 0 and len(found := data[start + len(MAGIC) :][:4]) == 4 and start % 64 == 0 and found[1:] == bytes(3):
+        require_format(name, found[0] or BLOB_FORMAT, BLOB_FORMAT)
+    if len(blob) < BLOB_SIZE or _HEADER.unpack_from(blob) != (MAGIC, BLOB_FORMAT, *_COUNTS):
+        raise InputError(f"{name}: not a whole policy or checkpoint from `vouchrl native build`")
+    numbers = np.frombuffer(blob, "<f4", offset=_HEADER.size + 4 * WORDS)
+    if not np.isfinite(numbers).all() or np.abs(heads_of(blob)).max() > MOST_WEIGHT:
+        raise InputError(f"{name}: a weight is not finite, or a head's is beyond {MOST_WEIGHT:g}")
+    return Weights(list(struct.unpack_from(f"<{WORDS}I", blob, _HEADER.size)), split(numbers, ENCODER | HEADS))
+
+
+def read_file(path: Path) -> bytes:
+    check_size(path, FILE_LIMIT)
+    return path.read_bytes()

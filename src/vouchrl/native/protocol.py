@@ -1,0 +1,118 @@
+"""What a lineage will do and be judged by, fixed before its first update."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from vouchrl.core.errors import InputError, require_format, require_positive
+from vouchrl.core.seeds import derive_seed
+from vouchrl.native import blob
+from vouchrl.riscv import tasks
+from vouchrl.riscv.tasks import NO_EDIT, Action, Task
+
+PROTOCOL_FORMAT = 1
+PROTOCOL, HEADS = "protocol.json", "heads.f32"
+
+AUDIT_STEPS, LEARNING_STEPS, MOST_STEPS = 33, 1000, 20_000
+AUDIT_RATE, LEARNING_RATE = 0.03, 0.01
+HELD_OUT = 128
+WEIGHTS_ATOL, WEIGHTS_RTOL, LOG_PROBABILITY_ATOL = 2e-6, 3e-5, 2e-4
+
+Mode = Literal["audit", "on-policy", "shuffled"]
+
+# The audit's moves, each with the family of its task and its action, where that is fixed.
+_CYCLE: list[tuple[str | None, Action | None]] = [
+    ("already_correct", NO_EDIT),
+    ("simple", NO_EDIT),
+    (None, None),
+    (None, Action(0, 0)),
+]
+_BASELINE_STEPS = 50
+_ALL_KEPT_UP_TO, _KEPT_EVERY = 100, 100
+
+
+def file_name(generation: int) -> str:
+    return f"policy-{generation:03}"
+
+
+@dataclass(frozen=True)
+class Protocol:
+    mode: Mode
+    seed: int
+    rate: float
+    contexts: Sequence[Task]
+    """One for each step."""
+    held_out: Sequence[Task]
+
+    @classmethod
+    def make(cls, mode: Mode, seed: int, steps: int | None, rate: float | None) -> "Protocol":
+        steps = (AUDIT_STEPS if mode == "audit" else LEARNING_STEPS) if steps is None else steps
+        rate = (AUDIT_RATE if mode == "audit" else LEARNING_RATE) if rate is None else rate
+        require_positive(rate=rate)
+        if not len(_CYCLE) < steps <= MOST_STEPS:
+            raise InputError(f"--steps must be from {len(_CYCLE) + 1} to {MOST_STEPS:,}")
+        shifted = mode != "audit"
+        families = [None if shifted else _CYCLE[step % len(_CYCLE)][0] for step in range(steps)]
+        contexts = [tasks.task(derive_seed(seed, "context", n), "train", f, shifted) for n, f in enumerate(families)]
+        return cls(mode, seed, rate, contexts, tasks.held_out(HELD_OUT, seed, shifted))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format": PROTOCOL_FORMAT,
+            "mode": self.mode,
+            "seed": self.seed,
+            "rate": self.rate,
+            "tolerances": {"atol": WEIGHTS_ATOL, "rtol": WEIGHTS_RTOL, "log_probability": LOG_PROBABILITY_ATOL},
+            "contexts": [task.as_json() for task in self.contexts],
+            "held_out": [task.as_json() for task in self.held_out],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Protocol":
+        require_format(PROTOCOL, stored["format"], PROTOCOL_FORMAT)
+        cases = ([Task.from_json(task) for task in stored[key]] for key in ("contexts", "held_out"))
+        return cls(stored["mode"], stored["seed"], float(stored["rate"]), next(cases), next(cases))
+
+    def fixed_action(self, generation: int) -> Action | None:
+        """That of the step which makes `generation`, or None where the parent chooses."""
+        if self.mode != "audit" or generation == len(self.contexts):
+            return None
+        return _CYCLE[(generation - 1) % len(_CYCLE)][1]
+
+    def sampling_seed(self, generation: int) -> int | None:
+        return None if self.mode == "audit" else derive_seed(self.seed, "sample", generation)
+
+    def reward_to_give(self, earned: Sequence[float]) -> float:
+        """`earned` is what each step's action earned, up to this one's."""
+        if self.mode == "audit":
+            return 0.0 if len(earned) == len(self.contexts) else earned[-1]
+        recent = earned[-1 - _BASELINE_STEPS : -1] or [0.0]
+        is_control = self.mode == "shuffled"
+        reward = (
+            random.Random(derive_seed(self.seed, "shuffle", len(earned))).choice(recent) if is_control else earned[-1]
+        )
+        return reward - sum(recent) / len(recent)
+
+    def keeps(self, generation: int) -> bool:
+        """A long lineage keeps only some executables. The heads of the others rebuild them."""
+        return (
+            len(self.contexts) <= _ALL_KEPT_UP_TO or generation % _KEPT_EVERY == 0 or generation == len(self.contexts)
+        )
+
+
+def weight_error(found: blob.Array, expected: Any) -> tuple[float, bool]:
+    """The largest difference, and whether every weight is within the tolerance."""
+    errors = np.nan_to_num(np.abs(found.astype(np.float64) - expected), nan=1e300, posinf=1e300)
+    return float(errors.max()), bool((errors <= WEIGHTS_ATOL + WEIGHTS_RTOL * np.abs(expected)).all())
+
+
+def change_outside_heads(first: bytes, child: bytes) -> str | None:
+    """What differs between two generations, beside their heads."""
+    if len(child) != len(first):
+        return "its length has changed"
+    if child[: -blob.BLOB_SIZE] != first[: -blob.BLOB_SIZE]:
+        return "a byte outside its weights has changed"
+    return "its encoder has changed" if child[: -blob.HEADS_SIZE] != first[: -blob.HEADS_SIZE] else None

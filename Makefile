@@ -10,7 +10,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable '.[lean,serve,train,triage,test]'
+	$(PIP) --editable '.[lean,ray,serve,train,triage,test]'
 	touch $@
 
 demo: setup

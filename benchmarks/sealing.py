@@ -13,7 +13,7 @@ from vouchrl.evidence.files import file_digest
 from vouchrl.evidence.record import RECORD, read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.events import read_events
-from vouchrl.runs.ledger import LedgerWriter, read_steps
+from vouchrl.runs.ledger import LedgerWriter, read_steps, write_part
 from vouchrl.runs.plans import origin, read_plan
 
 
@@ -46,7 +46,7 @@ def lengthened(run: Path, out: Path, times: int) -> None:
                 for row in step.episodes
             ]
             names = [list(map(renamed, names)) for names in step.line["micro_batches"]]
-            ledger.append(step.line | {"step": number, "micro_batches": names}, moved)
+            ledger.append(step.line | {"step": number, "micro_batches": names}, [write_part(out, 0, moved)])
     ends = {"step": times * len(steps), "ledger_head": ledger.head, "last_seal": file_digest(out / layout.PLAN)}
     write_record(out, "run", facts | ends)
 

@@ -13,7 +13,7 @@ from vouchrl.evidence.files import file_digest
 from vouchrl.evidence.record import read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages
-from vouchrl.runs.ledger import LedgerWriter, read_steps
+from vouchrl.runs.ledger import LedgerWriter, read_steps, write_part
 from vouchrl.runs.plans import origin, read_plan
 
 MODULUS = 97
@@ -49,7 +49,7 @@ def train(out, *arguments, how=None, **settings):
 def outcome(run):
     """All that two equal runs must share."""
     weights = read_record(Path(run) / "record.json").predicate["weights_sha256"]
-    return weights, *((Path(run) / name).read_bytes() for name in (layout.STEPS, layout.EPISODES))
+    return weights, *(path.read_bytes() for path in sorted((Path(run) / layout.LEDGER).iterdir(), reverse=True))
 
 
 def events(run, name):
@@ -71,7 +71,7 @@ def forge(run, change=lambda step, plan: None, weights=None):
     ledger, previous = LedgerWriter(run, origin(plan)), file_digest(run / layout.PLAN)
     for step in steps:
         change(step, plan)
-        ledger.append(step.line, step.episodes)
+        ledger.append(step.line, [write_part(run, 0, step.episodes)])
         if step.number in layout.sealed_steps(run):
             facts = read_record(layout.kept_seal(run, step.number)).predicate
             facts |= {"previous": previous, "ledger": ledger.position()}

@@ -176,7 +176,7 @@ if __name__ == "__main__":
     tls = dict(zip(("ssl_certfile", "ssl_keyfile"), sys.argv[1:], strict=False))
     # Impatient pings, so that a client which fails to answer them is dropped within a test's time.
     config = uvicorn.Config(create_app(), log_level="critical", ws_ping_interval=0.3, ws_ping_timeout=2, **tls)
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server((os.environ.get("SERVER_HOST", "127.0.0.1"), 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    print(f"127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    print("{}:{}".format(*listener.getsockname()), flush=True)
     uvicorn.Server(config).run([listener])

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import tiny
+import torch
 import twins
 
 from vouchrl.train.fast import attention
@@ -107,8 +108,10 @@ def test_three_adamw_steps_with_the_middle_one_skipped():
     assert_same_moves(twins.three_steps(lambda group: group == 1))
 
 
-def test_three_adamw_steps_on_two_ranks(tmp_path):
+def test_two_ranks_move_as_stocks_do_and_have_the_gradient_of_one_process(tmp_path):
     twins.on_two_ranks(twins.__file__)
+    alone = list(twins.gradients())
     for rank in (0, 1):
+        assert max(map(twins.distance, torch.load(f"gradients-{rank}.pt"), alone)) < 1e-4
         for result in json.loads((tmp_path / f"rank-{rank}.json").read_text()):
             assert_same_moves(result)

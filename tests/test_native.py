@@ -106,6 +106,14 @@ def test_the_gate_and_sampling(built, position, bit, byte, edits):
     assert samples[0] == samples[-1] and (len(ones) / 201, np.mean(ones)) == pytest.approx((position, bit), abs=0.1)
 
 
+def test_of_equal_instructions_the_first_is_taken(built):
+    policy = Path(built["executable"])
+    reference = Reference(blob.unpack(policy.read_bytes(), policy))
+    for copies in range(2, 65):
+        task = dataclasses.replace(tasks.task(0), command="subtract", window=ADD[:4] * copies)
+        assert executable.act(policy, task)["raw"] == reference.act(task)[0].raw == (3, 64)
+
+
 def test_changes_and_weights_are_clamped(built):
     weights = blob.unpack(Path(built["checkpoint"]).read_bytes(), "checkpoint")
     near = {"bits": np.full(blob.HEADS["bits"], 15.95, "f4")}

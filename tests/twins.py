@@ -101,11 +101,29 @@ def train_both(model, rewards=None, peft=None, rollout=None, **settings):
     return trainers
 
 
-def on_two_ranks(script):
+def on_two_ranks(*words, check=True, **options):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-    subprocess.run([*launch, *loopback, script], check=True, timeout=300, env=environment)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run([*launch, *loopback, *map(str, words)], check=check, timeout=300, env=environment, **options)
+
+
+def gradients():
+    """Ours for one step of six groups, however many ranks share them. In the second, the last three have no signal."""
+    for dull in (lambda step, group: group == 1), (lambda step, group: group >= 3):
+        size = 6 * GROUP // int(os.environ.get("WORLD_SIZE", "1"))
+        torch.manual_seed(0)
+        ours = build(
+            vouchrl.GRPOTrainer,
+            tiny.folder(),
+            reward(dull),
+            None,
+            lora(),
+            fixed_rollout(),
+            per_device_train_batch_size=size,
+        )
+        ours.train()
+        yield ours.watch.gradients[0]
 
 
 def distance(ours, stock):
@@ -138,4 +156,5 @@ if __name__ == "__main__":  # under torchrun
         three_steps(lambda group: group >= 3),  # the second rank has nothing to learn from in any step
         three_steps(lambda group: group == 1, per_device_train_batch_size=3, gradient_accumulation_steps=2),
     ]
+    torch.save(list(gradients()), f"gradients-{os.environ['RANK']}.pt")
     Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -62,6 +62,7 @@ def check(
     memory_mib: Memory = 2048,
     project: Project = None,
     no_sandbox: NoSandbox = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for a record.")] = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
@@ -70,7 +71,7 @@ def check(
     from vouchrl.lean import api
 
     options = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib, "sandbox": not no_sandbox}
-    respond(lambda: api.check(cases, project, out=out, sign=sign, **options), _describe_check, as_json)
+    respond(lambda: api.check(cases, project, out=out, sign=sign, ray=ray, **options), _describe_check, as_json)
 
 
 @app.command()

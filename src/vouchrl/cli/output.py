@@ -6,16 +6,21 @@ import logging
 import os
 import signal
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from vouchrl.core.errors import Stopped, VouchError, described
+from vouchrl.core.spreading import launched_rank
 from vouchrl.evidence.findings import EXIT_CODES
 
 Result = dict[str, Any]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+
+_RANK_ZERO_SECONDS = 10.0
 
 
 class _Notices(logging.Handler):
@@ -28,10 +33,12 @@ class _Notices(logging.Handler):
 def _chatter_on_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("vouchrl"), _Notices()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if launched_rank() == 0 else logging.ERROR)
+    if launched_rank():
+        warnings.simplefilter("ignore")
     logger.propagate = False
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
+    if launched_rank() or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -52,7 +59,16 @@ def check_lines(result: Result) -> list[str]:
     return [f"  {label + ':':<13}{text}" for key, label in labels.items() for text in result.get(key, [])]
 
 
-def fail(message: str, code: int, as_json: bool) -> typer.Exit:
+def fail(message: str, code: int, as_json: bool, is_shared: bool = False) -> typer.Exit:
+    if launched_rank():
+        # A launcher ends all ranks when one fails, so rank 0 gets the time to close the run and say why. A rank that is
+        # still here after that has met something that rank 0 has not.
+        if code < 128:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(_RANK_ZERO_SECONDS)
+            if not is_shared:
+                print(f"error: rank {launched_rank()}: {message}", file=sys.stderr)
+        return typer.Exit(code)
     print(f"error: {message}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": message, "exit_code": code}))
@@ -72,7 +88,7 @@ def respond(work: Callable[[], Result], describe: Callable[[Result], str], as_js
     except Stopped as stop:
         raise fail(stop.message, stop.exit_code, as_json) from stop
     except VouchError as error:
-        raise fail(str(error), error.exit_code, as_json) from error
+        raise fail(str(error), error.exit_code, as_json, error.is_shared) from error
     except (OSError, MemoryError) as error:
         raise fail(described(error), 3, as_json) from error
     except KeyboardInterrupt as stop:
@@ -80,9 +96,7 @@ def respond(work: Callable[[], Result], describe: Callable[[Result], str], as_js
         raise fail(f"stopped by {number.name}", 128 + number, as_json) from stop
     finally:
         signal.signal(signal.SIGTERM, previous)
-    if int(os.environ.get("RANK", "0")) == 0 and (
-        text := json.dumps(result, allow_nan=False) if as_json else describe(result)
-    ):
+    if launched_rank() == 0 and (text := json.dumps(result, allow_nan=False) if as_json else describe(result)):
         print(text)
     if code := EXIT_CODES.get(result.get("verdict", "pass")):
         raise typer.Exit(code)

@@ -83,15 +83,18 @@ def probe(
 ) -> None:
     """Measure a cluster's bandwidth, or read a log of it, and sign the result."""
     from vouchrl import fabric
-    from vouchrl.fabric.launching import parse_size
 
     def work() -> Result:
         terms = fabric.Terms(collective, gpus, gpus_per_node, line_rate_gbps, floor)
-        sizes = terms.chosen_floor.sizes if terms.chosen_floor else ()
-        most = parse_size(max_bytes, "--max-bytes") if max_bytes else max([fabric.Sweep.max_bytes, *sizes])
-        least = parse_size(min_bytes, "--min-bytes") if min_bytes else min(fabric.Sweep.min_bytes, most)
-        counts = given(step_factor=step_factor, iterations=iterations, warmups=warmups, repeats=repeats)
-        sweep = fabric.Sweep(least, most, **counts)
+        sweep = fabric.Sweep.of(
+            min_bytes,
+            max_bytes,
+            terms,
+            step_factor=step_factor,
+            iterations=iterations,
+            warmups=warmups,
+            repeats=repeats,
+        )
         job = fabric.Job(binary, launcher, gpus_per_process, torch, sweep, **given(timeout=timeout))
         if max_sellable is not None and max_sellable.lower() not in _ANSWERS:
             raise InputError("--max-sellable takes yes or no")

@@ -13,7 +13,7 @@ from vouchrl.cli.output import JsonFlag, Result, respond
 RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")]
-GymUrl = Annotated[str | None, typer.Option(metavar="URL", help="Use the OpenEnv server at this address.")]
+GymUrl = Annotated[list[str] | None, typer.Option(metavar="URL", help="Use this OpenEnv server. Repeat for replicas.")]
 
 
 def _score_line(label: str, score: Result) -> str:
@@ -37,7 +37,8 @@ def _describe_run(result: Result) -> str:
     lines.append(f"The audit of the reward: {result['audit']['verdict']}.")
     lines.append(f"Checked the tokens of {checks['episodes']} episodes, and {checks['logprobs']} log-probabilities.")
     lines += [f"  {count} not checked: {reason}" for reason, count in checks["logprobs_not_checked"].items()]
-    lines.append(f"Open {result['report']}, or check the run with: vouchrl verify {shlex.quote(result['out'])}")
+    check = f"Open {result['report']}, or check" if result["report"] else "Check"
+    lines.append(f"{check} the run with: vouchrl verify {shlex.quote(result['out'])}")
     return "\n".join(lines)
 
 
@@ -68,6 +69,7 @@ def train(
     ] = None,
     extend: Annotated[bool, typer.Option("--extend", help="Allow more steps than the run began with.")] = False,
     no_audit: Annotated[bool, typer.Option("--no-audit", help="Skip the reward's audit, and record that.")] = False,
+    probe: Annotated[bool, typer.Option("--probe", help="On several ranks, probe the fabric first.")] = False,
     sign: Sign = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -77,7 +79,7 @@ def train(
     def work() -> Result:
         return api.run(
             recipe,
-            gym_url,
+            gym_url or None,
             out=out,
             set=set_ or (),
             dry_run=dry_run,
@@ -86,6 +88,7 @@ def train(
             resume_from_checkpoint=resume_from_checkpoint,
             extend=extend,
             no_audit=no_audit,
+            probe=probe,
             sign=sign,
         )
 
@@ -105,4 +108,4 @@ def evaluate(
     """Score a model on a recipe's held-out tasks."""
     from vouchrl.train import api
 
-    respond(lambda: api.evaluate(recipe, gym_url, model=model, set=set_ or ()), _describe_score, as_json)
+    respond(lambda: api.evaluate(recipe, gym_url or None, model=model, set=set_ or ()), _describe_score, as_json)

@@ -12,6 +12,8 @@ class VouchError(Exception):
     """The root of every error that vouchrl raises on purpose."""
 
     exit_code = 3
+    is_shared = False
+    """Whether every rank of the run raises it."""
 
 
 class CheckFailed(VouchError):

@@ -28,15 +28,20 @@ def watching(watcher: Callable[[Fault], None]) -> Iterator[None]:
         _watchers.remove(watcher)
 
 
+def report(fault: Fault, remedy: str) -> None:
+    """Say that a fault was met, and is not the end."""
+    log.warning("%s; %s", fault, remedy)
+    for watcher in _watchers:
+        watcher(fault)
+
+
 def pause_or_raise(fault: Fault, failures: int, retries: int) -> float:
     """After `failures` tries have failed, the seconds to wait before the next. Raises where there is to be none."""
     if isinstance(fault, PermanentFault):
         raise fault
     if failures > retries:
         raise Fault(f"{fault} (tried {failures} time{'s' * (failures > 1)})") from fault
-    log.warning("%s; trying again", fault)
-    for watcher in _watchers:
-        watcher(fault)
+    report(fault, "trying again")
     return FIRST_PAUSE * 2.0 ** min(failures - 1, 6)
 
 

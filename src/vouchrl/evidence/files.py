@@ -6,11 +6,12 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vouchrl.core.errors import Fault, InputError
+from vouchrl.core.spreading import spread
 
 LOCK = ".lock"
 PARTIAL = ".partial"
@@ -22,6 +23,12 @@ _held: set[Path] = set()
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Of those among `names` that are plain files."""
+    names = [name for name in names if is_plain_file(folder / name)]
+    return dict(zip(names, spread(file_digest, [folder.absolute() / name for name in names]), strict=True))
 
 
 def is_plain_file(path: Path) -> bool:
@@ -50,8 +57,7 @@ def sync(path: Path) -> None:
 
 
 def sync_tree(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        sync(path)
+    spread(sync, [*folder.absolute().rglob("*"), folder.absolute()])
 
 
 def write_atomically(path: Path, data: bytes) -> None:

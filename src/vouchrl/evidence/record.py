@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from vouchrl.core.errors import CheckFailed, one_line, require_format
 from vouchrl.evidence import gpg
 from vouchrl.evidence.canonical import canonical, parse
-from vouchrl.evidence.files import LOCK, entries, file_digest, is_plain_file, write_atomically
+from vouchrl.evidence.files import LOCK, entries, file_digests, is_plain_file, write_atomically
 from vouchrl.evidence.keys import key_id, signing_key
 
 RECORD = "record.json"
@@ -56,12 +56,13 @@ class Record:
         """How the folder differs from the list. Only what is found in it is read, so no listed path can lead out."""
         folder, problems = self.path.parent, []
         found = set(entries(folder, [self.path.name, *self.predicate["unsealed"]]))
+        digests = file_digests(folder, sorted(found & self.files.keys()))
         for name in sorted(found | self.files.keys()):
             if name not in found:
                 problems.append(f"{one_line(name)} is missing")
             elif name not in self.files:
                 problems.append(f"{one_line(name)} was added")
-            elif not is_plain_file(folder / name) or file_digest(folder / name) != self.files[name]:
+            elif digests.get(name, "") != self.files[name]:
                 problems.append(f"{one_line(name)} was changed")
         return problems
 
@@ -102,9 +103,7 @@ def write_record(
     key = signing_key()
     left_out = sorted({*unsealed, *([LOCK, REPORT] if name == RECORD else []), *([GPG_SIGNATURE] if gpg_key else [])})
     files = dict(known or {})
-    for entry in entries(folder, [name, *left_out]):
-        if entry not in files and is_plain_file(folder / entry):
-            files[entry] = file_digest(folder / entry)
+    files |= file_digests(folder, (entry for entry in entries(folder, [name, *left_out]) if entry not in files))
     signer = {"ed25519": key.public_key().public_bytes_raw().hex(), "gpg": gpg_key and gpg.public_key(gpg_key)}
     payload = canonical(
         {

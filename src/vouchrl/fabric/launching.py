@@ -17,6 +17,7 @@ import psutil
 
 from vouchrl.core.errors import InputError, one_line, require_extra, require_positive
 from vouchrl.core.processes import descendants, kill_all
+from vouchrl.fabric.judging import Terms
 from vouchrl.fabric.logs import SIZE_LIMIT
 
 _GRACE_SECONDS = 3.0  # for a launcher to end what it started on other hosts
@@ -47,6 +48,14 @@ class Sweep:
             raise InputError("--min-bytes is more than --max-bytes")
         if self.step_factor < 2 or self.warmups < 0:
             raise InputError("--step-factor must be 2 or more, and --warmups 0 or more")
+
+    @classmethod
+    def of(cls, least: str | int | None, most: str | int | None, terms: Terms, **counts: int | None) -> "Sweep":
+        """From what a user gave. By default it reaches the sizes that a published floor is for."""
+        sizes = terms.chosen_floor.sizes if terms.chosen_floor else ()
+        most = max([cls.max_bytes, *sizes]) if most is None else parse_size(most, "--max-bytes")
+        least = min(cls.min_bytes, most) if least is None else parse_size(least, "--min-bytes")
+        return cls(least, most, **{name: count for name, count in counts.items() if count is not None})
 
     @property
     def sizes(self) -> list[int]:

@@ -154,7 +154,7 @@ class Session:
     """One environment instance, held by one WebSocket. Close it to give the server its slot back."""
 
     def __init__(self, endpoint: Endpoint, socket: Any) -> None:
-        self._endpoint, self._socket = endpoint, socket
+        self.endpoint, self._socket = endpoint, socket
         self._is_idle = True
 
     def reset(self, **arguments: Any) -> Outcome:
@@ -176,7 +176,7 @@ class Session:
         self._socket.close()
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        where, kind = self._endpoint, request["type"]
+        where, kind = self.endpoint, request["type"]
         self._is_idle = False
         try:
             with contextlib.suppress(ConnectionClosed):  # its last words may still be waiting to be read
@@ -196,7 +196,7 @@ class Session:
 
     def _outcome(self, data: dict[str, Any]) -> Outcome:
         if not isinstance(data.get("observation"), dict):
-            raise Fault(f"{self._endpoint} sent no observation")
+            raise Fault(f"{self.endpoint} sent no observation")
         return Outcome(data["observation"], data.get("reward"), bool(data.get("done")))
 
 

@@ -1,11 +1,15 @@
 """What a server is, whatever its address. Two that describe themselves alike may pay differently, so it is played."""
 
+import dataclasses
+import functools
 from contextlib import closing
 from typing import Any
 
+from vouchrl.core.errors import Fault, InputError
 from vouchrl.core.retry import retrying
+from vouchrl.core.spreading import launched_rank
 from vouchrl.evidence.canonical import digest, plain
-from vouchrl.gym.client import ServerError
+from vouchrl.gym.client import Endpoint, ServerError
 from vouchrl.gym.remote import RemoteEnvironment
 
 _SEEDS = range(6)
@@ -29,6 +33,30 @@ def identity(environment: RemoteEnvironment) -> dict[str, Any]:
         "repeatable": repeatable,
         "behaviour": digest(first) if repeatable else None,
     }
+
+
+def require_alike(environment: RemoteEnvironment) -> None:
+    """Refuse replicas that differ, now and when a lost one comes back. One that is down now counts as lost."""
+    replicas, rules = environment.replicas, dataclasses.replace(environment.rules, retries=0)
+    if len(replicas.endpoints) == 1:
+        return
+    first = environment.endpoint
+
+    @functools.cache
+    def expected() -> dict[str, Any]:
+        return identity(RemoteEnvironment(environment.endpoint, environment.rules))
+
+    def check(endpoint: Endpoint) -> None:
+        found = identity(RemoteEnvironment(endpoint, rules))
+        if differing := [name for name, value in expected().items() if found[name] != value]:
+            raise InputError(f"{endpoint} is no replica of {first}: its {differing[0]} is different")
+
+    replicas.require_alike = check
+    for endpoint in replicas.live()[1:] if launched_rank() == 0 else []:  # it would cost ranks times replicas
+        try:
+            check(endpoint)
+        except Fault as fault:
+            replicas.lose(endpoint, fault)
 
 
 def _trace(environment: RemoteEnvironment, seed: int) -> list[Any]:

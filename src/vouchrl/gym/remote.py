@@ -9,12 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vouchrl.core.episode import End, Episode, Message, Policy, Prompt
+from vouchrl.core.episode import End, Episode, Message, Policy, Prompt, Score
 from vouchrl.core.errors import Fault, InputError, PermanentFault, nearest, one_line
 from vouchrl.core.prompts import as_text, fill, with_system
 from vouchrl.core.retry import DEFAULT_RETRIES, pause_or_raise, retrying
 from vouchrl.gym.actions import ActionSpace, Mistake
 from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
+from vouchrl.gym.replicas import MovingSession, Replicas
 from vouchrl.gym.rewards import allows_null, episode_return
 
 _LEGAL_FIELDS = ("legal_actions", "legal_moves", "valid_actions", "available_actions")
@@ -53,7 +54,7 @@ class _Game:
     """An episode in play."""
 
     episode: Episode
-    session: Session
+    session: MovingSession
     rewards: list[Any] = field(default_factory=list)
     outcome: Outcome = field(default_factory=lambda: Outcome({}, None, False))
     mistake: str | None = None
@@ -67,12 +68,12 @@ class RemoteEnvironment:
     conversational = True
     training_tasks = None
 
-    def __init__(self, endpoint: Endpoint, rules: Rules) -> None:
-        self.endpoint, self.rules = endpoint, rules
+    def __init__(self, endpoint: Endpoint | Sequence[Endpoint], rules: Rules) -> None:
+        self.replicas = Replicas([endpoint] if isinstance(endpoint, Endpoint) else endpoint, rules.max_connections)
+        self.rules = rules
         self.reward_names = ["env", "invalid_actions"]
         self.held_out_tasks = rules.eval_episodes
-        self.schema = retrying(endpoint.schema, rules.retries)
-        self._capacity = rules.max_connections
+        self.schema = retrying(self._first_schema, rules.retries)
         self._warned: set[str] = set()
         known = (self.schema.get("observation") or {}).get("properties")
         for name in rules.observation_fields or []:
@@ -80,6 +81,21 @@ class RemoteEnvironment:
                 raise InputError(f"env.observation_fields: the server shows no {name!r}{nearest(name, known)}")
         is_mcp = ActionSpace.calls_mcp_tools(self.schema["action"])
         self.actions = ActionSpace(self.schema["action"], retrying(self._mcp_tools, rules.retries) if is_mcp else None)
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The first replica that has not been lost."""
+        return self.replicas.live()[0]
+
+    def _first_schema(self) -> dict[str, Any]:
+        while True:
+            endpoint = self.endpoint
+            try:
+                return endpoint.schema()
+            except Fault as fault:
+                self.replicas.lose(endpoint, fault)
+                if self.endpoint is endpoint:
+                    raise
 
     def constant_answers(self) -> list[str]:
         return self.actions.constants()
@@ -89,12 +105,12 @@ class RemoteEnvironment:
         failures: Counter[str] = Counter()
         with ThreadPoolExecutor(self.rules.max_connections) as pool:
             while waiting:
-                sessions = retrying(lambda: self._admit(pool, len(waiting)), self.rules.retries)
-                games = [_Game(waiting.pop(0), session) for session in sessions]
+                sessions = retrying(lambda: self.replicas.admit(pool, len(waiting)), self.rules.retries)
+                games = [_Game(waiting.pop(0), MovingSession(self.replicas, session)) for session in sessions]
                 try:
                     self._play_wave(pool, games, policy)
                 finally:
-                    wait([pool.submit(session.close) for session in sessions])
+                    wait([pool.submit(game.session.close) for game in games])
                 if lost := [game for game in games if game.fault]:
                     failures.update(game.episode.id for game in lost)
                     worst = max(lost, key=lambda g: (isinstance(g.fault, PermanentFault), failures[g.episode.id]))
@@ -103,38 +119,17 @@ class RemoteEnvironment:
                     for game in lost:
                         game.episode.restart()
                     waiting[:0] = [game.episode for game in lost]
-        self._settle_unpaid(episodes)
+        self.settle_unpaid(episodes, self.paid_groups(episodes))
 
     def admit_one(self) -> Session:
         """A session, once the server has room for it."""
         with ThreadPoolExecutor(1) as pool:
-            return self._admit(pool, 1)[0]
+            return self.replicas.admit(pool, 1)[0]
 
     def _mcp_tools(self) -> list[dict[str, Any]] | None:
         with closing(self.admit_one()) as session:
             session.reset(**self.rules.reset_for(), seed=0)
             return session.step({"type": "list_tools"}).observation.get("tools")
-
-    def _admit(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
-        """As many sessions as the server has room for, and at least one.
-
-        Episodes are given to sessions only afterwards, so that a wave does not depend on which socket won a race.
-        """
-        deadline, pause = time.monotonic() + self.endpoint.timeout, 0.05
-        while True:
-            tries = [pool.submit(self.endpoint.open) for _ in range(min(wanted, self._capacity))]
-            errors = [error for attempt in tries if (error := attempt.exception())]
-            full = [error for error in errors if isinstance(error, ServerError) and error.code == "CAPACITY_REACHED"]
-            if full and isinstance(most := full[0].details.get("max_sessions"), int):
-                self._capacity = max(1, min(most, self._capacity))
-            if sessions := [attempt.result() for attempt in tries if not attempt.exception()]:
-                return sessions
-            if len(full) < len(errors):
-                raise next(error for error in errors if error not in full)
-            if time.monotonic() + pause > deadline:
-                raise Fault(f"{self.endpoint} stayed full for {self.endpoint.timeout:g} s (CAPACITY_REACHED)")
-            time.sleep(pause)
-            pause = min(2 * pause, 1.0)
 
     def _play_wave(self, pool: ThreadPoolExecutor, games: list[_Game], policy: Policy) -> None:
         def together(move: Callable[[_Game], None], players: list[_Game]) -> list[_Game]:
@@ -189,7 +184,7 @@ class RemoteEnvironment:
         elif len(episode.actions) >= ((episode.held_out and self.rules.eval_max_turns) or self.rules.max_turns):
             self._finish(game, "max_turns")
 
-    def _was_ended_by(self, action: dict[str, Any], session: Session, error: ServerError) -> bool:
+    def _was_ended_by(self, action: dict[str, Any], session: MovingSession, error: ServerError) -> bool:
         """Whether the server dropped `session` because a validator of its own rejected `action`.
 
         The SDK cannot encode a validator's `ValueError`, be it an action's or an observation's, and ends the session.
@@ -213,23 +208,28 @@ class RemoteEnvironment:
             nullable=allows_null(self.schema.get("observation")),
             null_is_zero=self.rules.null_reward == "zero",
         )
-        episode.scores = {"env": total, "invalid_actions": episode.actions.count(None) * penalty + 0.0}
+        episode.scores = self._scores(episode, total)
         episode.end, game.over = end, True
         if any(reward is not None and reward < penalty for reward in game.rewards):
             self._warn_once("a step can cost more than env.invalid_action_reward, so not acting pays; lower that key")
 
-    def _settle_unpaid(self, episodes: Sequence[Episode]) -> None:
+    def paid_groups(self, episodes: Sequence[Episode]) -> set[int]:
+        return {e.group for e in episodes if e.scores["env"] is not None and any(a is not None for a in e.actions)}
+
+    def settle_unpaid(self, episodes: Sequence[Episode], paid: set[int]) -> None:
         """An episode cut short before any pay earns 0 beside one that was paid. If none was, the group has no score."""
-        paid = {e.group for e in episodes if e.scores["env"] is not None and any(a is not None for a in e.actions)}
         for episode in episodes:
             if episode.scores["env"] is None and episode.group in paid:
-                episode.scores["env"] = 0.0
+                episode.scores = self._scores(episode, 0.0)
             elif episode.scores["env"] is None:
                 episode.scores = dict.fromkeys(self.reward_names)
                 self._warn_once(
                     "some episodes ended with only null rewards (or NaN, which is sent alike) and are left unscored; "
                     'raise env.max_turns, or set env.null_reward = "zero"'
                 )
+
+    def _scores(self, episode: Episode, total: Score) -> dict[str, Score]:
+        return {"env": total, "invalid_actions": episode.actions.count(None) * self.rules.invalid_action_reward + 0.0}
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -261,7 +261,7 @@ def _attempt(move: Callable[[_Game], None], game: _Game) -> None:
         game.session.close()
 
 
-def _send(session: Session, action: dict[str, Any], seen: Outcome) -> Outcome:
+def _send(session: MovingSession, action: dict[str, Any], seen: Outcome) -> Outcome:
     """Step, telling the server's refusal of this action from a failure of its own. Both come as `VALIDATION_ERROR`."""
     try:
         return session.step(action)

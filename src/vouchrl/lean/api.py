@@ -17,6 +17,7 @@ from vouchrl.lean import toolchain
 from vouchrl.lean.ceiling import CeilingRun, Options, Protocol, exclusive
 from vouchrl.lean.installing import install
 from vouchrl.lean.pool import Verifier
+from vouchrl.lean.remote import RayVerifier
 from vouchrl.lean.reward import STATEMENT_COLUMNS, statement_in
 from vouchrl.report.results import write_result
 
@@ -57,6 +58,7 @@ def check(
     *,
     out: StrPath | None = None,
     sign: str | None = None,
+    ray: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Check each row's `completion` against its `statement`. `options` are those of `Verifier`.
@@ -78,7 +80,7 @@ def check(
         if (count := next(done)) % 100 == 0:
             log.info("checked %d of %d", count, len(pairs))
 
-    with _started(project, options) as verifier:
+    with _started(project, options) if ray is None else RayVerifier(ray, project, **options) as verifier:
         verdicts = verifier.check_all(pairs, progress)
     names = [f"case-{number}" if row.get("id") in (None, "") else row["id"] for number, row in enumerate(rows, 1)]
     outcomes = Counter(verdict.outcome for verdict in verdicts)

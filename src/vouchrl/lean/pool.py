@@ -9,13 +9,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from vouchrl.core.errors import InputError, require_positive
+from vouchrl.grading.pool import in_threads
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.installing import built_worker, sources_sha256
 from vouchrl.lean.process import Lost, Worker
@@ -44,6 +44,16 @@ def free_mib() -> float:
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
         free = min(free, int((group / "memory.max").read_text()) - int(used))
     return free / 2**20
+
+
+def shares_of(pairs: Sequence[tuple[str, str]], workers: int) -> list[list[int]]:
+    """The places of the pairs, in parts that each have one statement, and with the same imports next to each other."""
+    groups = defaultdict[str, list[int]](list)
+    for place, (statement, _) in enumerate(pairs):
+        groups[statement].append(place)
+    by_imports = sorted(groups, key=lambda statement: Statement.of(statement[:2000]).imports)
+    size = max(1, min(16, len(pairs) // workers))
+    return [groups[key][first : first + size] for key in by_imports for first in range(0, len(groups[key]), size)]
 
 
 class Verifier:
@@ -156,12 +166,6 @@ class Verifier:
         self, pairs: Sequence[tuple[str, str]], progress: Callable[[], object] | None = None, **options: Any
     ) -> list[Verdict]:
         """The verdicts on pairs of a statement and a completion, in order. A group stays with one worker if it can."""
-        groups = defaultdict[str, list[int]](list)
-        for place, (statement, _) in enumerate(pairs):
-            groups[statement].append(place)
-        by_imports = sorted(groups, key=lambda statement: Statement.of(statement[:2000]).imports)
-        size = max(1, min(16, len(pairs) // self.workers))
-        shares = [groups[key][first : first + size] for key in by_imports for first in range(0, len(groups[key]), size)]
         verdicts: dict[int, Verdict] = {}
 
         def work(share: list[int]) -> None:
@@ -170,12 +174,11 @@ class Verifier:
                 if progress is not None:
                     progress()
 
-        with ThreadPoolExecutor(self.workers) as pool:
-            try:
-                list(pool.map(work, shares))
-            except BaseException:
-                self.close()  # or leaving the block would wait for every proof
-                raise
+        try:
+            in_threads(work, shares_of(pairs, self.workers), self.workers)
+        except BaseException:
+            self.close()  # it ends the proofs that are under way
+            raise
         return [verdicts[place] for place in range(len(pairs))]
 
     def _ask(self, posed: Statement, request: dict[str, Any], seconds: float) -> Verdict:

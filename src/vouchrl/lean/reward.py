@@ -8,6 +8,7 @@ from typing import Any
 from vouchrl.core.errors import Fault, InputError, PermanentFault
 from vouchrl.core.retry import DEFAULT_RETRIES, retrying
 from vouchrl.lean.pool import Verifier
+from vouchrl.lean.remote import RayVerifier, open_verifier
 from vouchrl.lean.source import header
 from vouchrl.lean.verdict import Verdict
 
@@ -23,7 +24,7 @@ def statement_in(row: Mapping[str, Any]) -> str | None:
     return statement if has_own or not isinstance(row.get("header"), str) else f"{row['header']}\n{statement}"
 
 
-def settled(verifier: Verifier, statement: str, completion: str, first: Verdict | None = None) -> Verdict:
+def settled(verifier: Verifier | RayVerifier, statement: str, completion: str, first: Verdict | None = None) -> Verdict:
     """A verdict that is no `error`: after one the proof is checked again, and in the end `Fault` is raised."""
     waiting = [first] if first else []
 
@@ -39,17 +40,18 @@ def settled(verifier: Verifier, statement: str, completion: str, first: Verdict 
 class ProofReward:
     """1 for an accepted proof and 0 for a rejected one. `options` are those of `Verifier`, which starts at first use.
 
-    `timeout_reward` is for a proof that runs out of time; None leaves such a proof out of its group.
+    With `ray`, an address, its workers run there. `timeout_reward` is for a proof that runs out of time;
+    None leaves such a proof out of its group.
     """
 
     __name__ = "proof_reward"
 
     def __init__(self, *, timeout_reward: float | None = 0.0, **options: Any) -> None:
         self.timeout_reward = timeout_reward
-        self._start, self._starting = functools.cache(lambda: Verifier(**options)), threading.Lock()
+        self._start, self._starting = functools.cache(lambda: open_verifier(**options)), threading.Lock()
 
     @property
-    def verifier(self) -> Verifier:
+    def verifier(self) -> Verifier | RayVerifier:
         with self._starting:
             return self._start()
 

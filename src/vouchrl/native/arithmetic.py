@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vouchrl.native import blob
-from vouchrl.native.decisions import Decision, decide
+from vouchrl.native.decisions import Decision, decide, likeliest
 from vouchrl.riscv.tasks import WINDOW, Action, Task
 
 Doubles = NDArray[np.float64]
@@ -46,8 +46,8 @@ class View:
         return float(self._logs[action.position] + of_bits * (action.position != WINDOW))
 
     def decision(self) -> Decision:
-        bits = _logistic(self._bit_logits(int(self._logs.argmax())))
-        return decide(self._task.window, np.exp(self._logs).tolist(), bits.tolist())
+        positions = np.exp(self._logs).tolist()
+        return decide(self._task.window, positions, _logistic(self._bit_logits(likeliest(positions))).tolist())
 
     def heads_after(self, action: Action, scale: float) -> Doubles:
         surprise, of_bits = (

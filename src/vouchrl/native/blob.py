@@ -43,6 +43,9 @@ CODE_NORM = 8.0
 
 MOST_CHANGE, MOST_WEIGHT, CERTAIN = 0.1, 16.0, 0.55
 
+TIE = 1e-7
+"""Positions whose probabilities are this close are equally likely, as those of two equal instructions are."""
+
 _HEADER = struct.Struct("<16sIII4x")  # the magic, the format, and how many weights the encoder and the heads have
 _COUNTS = [sum(math.prod(shape) for shape in part.values()) for part in (ENCODER, HEADS)]
 PARAMETERS = sum(_COUNTS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vouchrl.core.stats import wilson
-from vouchrl.native.blob import CERTAIN
+from vouchrl.native.blob import CERTAIN, TIE
 from vouchrl.riscv.tasks import FAMILIES, NO_EDIT, WINDOW, Action, Task
 
 
@@ -14,9 +14,15 @@ class Decision(NamedTuple):
     gated: Action
 
 
+def likeliest(positions: Sequence[float]) -> int:
+    """Of equals, the first. Rounding must not choose between them, since it differs between implementations."""
+    least = max(positions) - TIE
+    return next(position for position, probability in enumerate(positions) if not probability < least)
+
+
 def decide(window: bytes, positions: Sequence[float], bits: Sequence[float]) -> Decision:
     """The greedy decision. `bits` are the probabilities of ones at the likeliest position."""
-    position = max(range(WINDOW + 1), key=positions.__getitem__)
+    position = likeliest(positions)
     if position == WINDOW:
         return Decision(NO_EDIT, NO_EDIT)
     raw = Action(position, sum(1 << bit for bit, one in enumerate(bits) if one > 0.5))

@@ -23,7 +23,7 @@ _SECONDS = 120
 
 def compile_code(flags: Sequence[str] | None = None) -> bytes:
     """The program without its weights. It is static, where the system has a static C library."""
-    names = ("BLOB_FORMAT", "CODE_NORM", "MOST_CHANGE", "MOST_WEIGHT", "CERTAIN")
+    names = ("BLOB_FORMAT", "CODE_NORM", "MOST_CHANGE", "MOST_WEIGHT", "CERTAIN", "TIE")
     definitions = [f"-D{name}={value}" for name, value in (blob.SIZES | {n: getattr(blob, n) for n in names}).items()]
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from vouchrl.native import blob
-from vouchrl.native.decisions import Decision, decide
+from vouchrl.native.decisions import Decision, decide, likeliest
 from vouchrl.riscv.tasks import WINDOW, Action, Task
 
 
@@ -116,7 +116,7 @@ class Reference:
         """The greedy decision, and the probabilities of all positions and then of its bits."""
         with torch.no_grad():
             logs, features = self.policy.look(self.policy.read([self._first.tokens(task.command)]), [task.window])
-            bits = self.policy.bit_logits(features, logs.argmax(1))[0].sigmoid().tolist()
-        positions = logs[0].exp().tolist()
+            positions = logs[0].exp().tolist()
+            bits = self.policy.bit_logits(features, torch.tensor([likeliest(positions)]))[0].sigmoid().tolist()
         decision = decide(task.window, positions, bits)
         return decision, positions + bits * (decision.raw.position != WINDOW)

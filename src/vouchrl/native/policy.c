@@ -265,14 +265,16 @@ static double uniform(uint64_t *state) {
     return (double)((z ^ z >> 31) >> 11) / 9007199254740992.0;
 }
 
+/* Greedily, it is the first of the likeliest. */
 static int choose_position(const struct view *view, uint64_t *random) {
-    int best = 0;
-    double left = random ? uniform(random) : INFINITY;
+    double left = random ? uniform(random) : INFINITY, most = 0;
     for (int at = 0; at <= NONE; at++) {
         if ((left -= exp(view->log_position[at])) < 0) return at;
-        if (view->log_position[at] > view->log_position[best]) best = at;
+        most = fmax(most, exp(view->log_position[at]));
     }
-    return best;
+    int first = 0;
+    while (exp(view->log_position[first]) < most - TIE) first++;
+    return first;
 }
 
 static void act(const struct view *view, uint64_t *random) {

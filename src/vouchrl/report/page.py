@@ -1,6 +1,7 @@
 """Rendering the page. All text is escaped, and the page's own policy forbids scripts and requests."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ from vouchrl.evidence.record import REPORT, Record
 from vouchrl.report.curves import charts_of
 from vouchrl.report.summary import summarise
 from vouchrl.runs.integrity import check_run
+from vouchrl.runs.layout import LEDGER
+
+_LARGEST_LEDGER = 2**30
+
+log = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -41,6 +47,9 @@ def write_report(records: Sequence[tuple[Path, dict[str, Any]]], out: Path) -> P
 
 def write_report_of_closed_run(record: Record) -> None:
     """The page that a run leaves. Its files were hashed as they were sealed, and are not all read again for it."""
+    if sum(path.stat().st_size for path in record.path.with_name(LEDGER).iterdir()) > _LARGEST_LEDGER:
+        log.info("the ledger is too large to keep every rank waiting for a page; `vouchrl report` writes one")
+        return
     findings = Findings(
         not_checked=["the signer, the files, the rewards and the updates: `vouchrl verify` checks them"]
     )

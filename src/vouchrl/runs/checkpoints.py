@@ -8,7 +8,7 @@ from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import file_digest, is_plain_file
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
-from vouchrl.runs.ledger import read_steps
+from vouchrl.runs.ledger import position_after
 from vouchrl.runs.plans import origin, read_plan
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ def _check(run: Path, seal: Record, expected_step: int | None) -> None:
         raise CheckFailed(problems[0])
     if not seal.predicate["resumable"]:
         raise CheckFailed("it was saved with save_only_model, and has no optimiser state")
-    positions = (found.position for found in read_steps(run, origin(read_plan(run))) if found.number == step)
-    if next(positions, None) != seal.predicate["ledger"]:
+    if position_after(run, origin(read_plan(run)), step) != seal.predicate["ledger"]:
         raise CheckFailed(f"the ledger up to step {step} is not the one that it was sealed with")
 
 

@@ -9,6 +9,7 @@ LEDGER = "ledger"
 STEPS = f"{LEDGER}/steps.jsonl"
 EPISODES = f"{LEDGER}/episodes.jsonl"
 INPUTS = "inputs"
+PROBES = "probes"
 START = "start"
 SEAL = "seal.json"
 SEALS = "seals"
@@ -21,6 +22,14 @@ PLAN_FORMAT = 1
 
 def checkpoint_name(step: int) -> str:
     return f"checkpoint-{step}"
+
+
+def episodes_file(rank: int) -> str:
+    return f"{LEDGER}/episodes-{rank}.jsonl" if rank else EPISODES
+
+
+def probe_folders(run: Path) -> list[Path]:
+    return [run / PROBES / str(number) for number in _numbers(run / PROBES, "([1-9][0-9]*)")]
 
 
 def kept_seal(run: Path, step: int) -> Path:

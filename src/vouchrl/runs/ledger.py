@@ -1,4 +1,4 @@
-"""The ledger: a line for each episode, and a line for each step that chains them by digest."""
+"""The ledger: a line for each episode in its rank's file, and a line for each step that chains them by digest."""
 
 import hashlib
 import itertools
@@ -7,18 +7,21 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from vouchrl.core.episode import Episode
-from vouchrl.core.errors import CheckFailed, require_format
+from vouchrl.core.errors import MALFORMED, CheckFailed, require_format
+from vouchrl.core.spreading import spread
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file, sync_tree
 from vouchrl.evidence.secrets import blanked
-from vouchrl.runs.layout import EPISODES, LEDGER, STEPS
+from vouchrl.runs.layout import LEDGER, STEPS, episodes_file
 
 Row = dict[str, Any]
+Part = dict[str, Any]
+"""What one rank wrote in one step: how many `episodes`, their `bytes`, and the `sha256` of those."""
 Position = dict[str, Any]
-"""The ledger after a step: its `step`, its `head` digest, and the `bytes` of each of its two files."""
+"""The ledger after a step: its `step`, its `head` digest, and the `bytes` of each of its files."""
 
 LEDGER_FORMAT = 1
 
@@ -60,12 +63,21 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
 
 
 def _beginning(origin: str) -> Position:
-    return {"step": 0, "head": origin, "bytes": {STEPS: 0, EPISODES: 0}}
+    return {"step": 0, "head": origin, "bytes": {STEPS: 0, episodes_file(0): 0}}
 
 
-def _after(position: Position, line: bytes, episode_bytes: int) -> Position:
-    sizes = {STEPS: position["bytes"][STEPS] + len(line), EPISODES: position["bytes"][EPISODES] + episode_bytes}
+def _after(position: Position, line: bytes, parts: Sequence[Part]) -> Position:
+    added = {STEPS: len(line), **{episodes_file(rank): part["bytes"] for rank, part in enumerate(parts)}}
+    sizes = position["bytes"] | {name: position["bytes"].get(name, 0) + size for name, size in added.items()}
     return {"step": position["step"] + 1, "head": hashlib.sha256(line).hexdigest(), "bytes": sizes}
+
+
+def write_part(run: Path, rank: int, episodes: Sequence[Row]) -> Part:
+    """A rank's own episodes of a step. They count once `LedgerWriter.append` has been given every rank's part."""
+    rows = b"".join(canonical(row) + b"\n" for row in episodes)
+    with (run / episodes_file(rank)).open("ab") as file:
+        file.write(rows)
+    return {"episodes": len(episodes), "bytes": len(rows), "sha256": hashlib.sha256(rows).hexdigest()}
 
 
 class LedgerWriter:
@@ -74,7 +86,7 @@ class LedgerWriter:
     def __init__(self, run: Path, origin: str, position: Position | None = None) -> None:
         self._run, self._position = run, position or _beginning(origin)
         (run / LEDGER).mkdir(exist_ok=True)
-        for name in (STEPS, EPISODES):
+        for name in (STEPS, episodes_file(0)):
             (run / name).touch()
         self.settle()
 
@@ -85,44 +97,97 @@ class LedgerWriter:
     def position(self) -> Position:
         return self._position
 
-    def append(self, line: Mapping[str, Any], episodes: Sequence[Row]) -> None:
-        rows = b"".join(canonical(row) + b"\n" for row in episodes)
-        links = {"episodes": len(episodes), "episodes_sha256": hashlib.sha256(rows).hexdigest(), "previous": self.head}
-        text = canonical({**line, **links, "format": LEDGER_FORMAT}) + b"\n"
-        for name, data in [(EPISODES, rows), (STEPS, text)]:
-            with (self._run / name).open("ab") as file:
-                file.write(data)
-        self._position = _after(self._position, text, len(rows))
+    def append(self, line: Mapping[str, Any], parts: Sequence[Part]) -> None:
+        text = canonical({**line, "parts": parts, "previous": self.head, "format": LEDGER_FORMAT}) + b"\n"
+        with (self._run / STEPS).open("ab") as file:
+            file.write(text)
+        self._position = _after(self._position, text, parts)
 
     def settle(self) -> None:
         """Cut off any step that was not written whole, and wait until the rest is on disk."""
-        for name in (STEPS, EPISODES):
-            os.truncate(self._run / name, self._position["bytes"][name])
+        for path in [self._run / STEPS, *(self._run / LEDGER).glob("episodes*.jsonl")]:
+            if path.stat().st_size > (size := self._position["bytes"].get(f"{LEDGER}/{path.name}", 0)):
+                os.truncate(path, size)
         sync_tree(self._run / LEDGER)
 
 
-def read_steps(run: Path, origin: str) -> Iterator[Step]:
-    """Each step in turn, once its digests have passed. Raises `BrokenLedger` at the first that does not."""
-    for name in (STEPS, EPISODES):
-        if (run / LEDGER).is_symlink() or not is_plain_file(run / name):
-            raise BrokenLedger(f"{name} is missing")
+def _broken_at(number: int) -> BrokenLedger:
+    return BrokenLedger(f"the ledger's chain is broken at step {number}", number)
+
+
+def _opened(run: Path, name: str) -> BinaryIO:
+    if (run / LEDGER).is_symlink() or not is_plain_file(run / name):
+        raise BrokenLedger(f"{name} is missing")
+    return (run / name).open("rb")
+
+
+def _lines(run: Path, origin: str) -> Iterator[tuple[dict[str, Any], Position]]:
     position = _beginning(origin)
-    with (run / STEPS).open("rb") as steps, (run / EPISODES).open("rb") as episodes:
+    with _opened(run, STEPS) as steps:
         while text := steps.readline(_LONGEST_LINE):
             number = position["step"] + 1
             try:
                 line = parse(text)
                 if not text.endswith(b"\n") or (line["step"], line["previous"]) != (number, position["head"]):
                     raise ValueError
-                lines = iter(lambda: episodes.readline(_LONGEST_LINE), b"")
-                texts = list(itertools.islice(lines, line["episodes"]))
-                if hashlib.sha256(b"".join(texts)).hexdigest() != line["episodes_sha256"]:
-                    raise ValueError
-                rows = [parse(row) for row in texts]
-            except (ValueError, LookupError, TypeError) as error:
-                raise BrokenLedger(f"the ledger's chain is broken at step {number}", number) from error
+            except MALFORMED as error:
+                raise _broken_at(number) from error
             require_format(run / STEPS, line.get("format"), LEDGER_FORMAT)
-            position = _after(position, text, sum(map(len, texts)))
-            yield Step(line, rows, position)
-        if episodes.read(1):
-            raise BrokenLedger(f"the ledger has episodes past its last step, {position['step']}")
+            try:
+                position = _after(position, text, line["parts"])
+            except MALFORMED as error:
+                raise _broken_at(number) from error
+            yield line, position
+
+
+def _part(run: Path, rank: int, line: Mapping[str, Any], position: Position) -> list[bytes]:
+    with _opened(run, episodes_file(rank)) as file:
+        try:
+            part = line["parts"][rank]
+            file.seek(position["bytes"][episodes_file(rank)] - part["bytes"])
+            texts = list(itertools.islice(iter(lambda: file.readline(_LONGEST_LINE), b""), part["episodes"]))
+            if (sum(map(len, texts)), hashlib.sha256(b"".join(texts)).hexdigest()) != (part["bytes"], part["sha256"]):
+                raise ValueError
+        except (*MALFORMED, OSError) as error:
+            raise _broken_at(position["step"]) from error
+    return texts
+
+
+def read_steps(run: Path, origin: str, ranks: int | None = None) -> Iterator[Step]:
+    """Each step in turn, once its digests have passed. Raises `BrokenLedger` at the first that does not.
+
+    With `ranks`, only the episodes of that many are read.
+    """
+    position = _beginning(origin)
+    for line, position in _lines(run, origin):
+        texts = [text for rank in range(len(line["parts"]))[:ranks] for text in _part(run, rank, line, position)]
+        try:
+            rows = sorted(map(parse, texts), key=lambda row: row["batch"])
+        except MALFORMED as error:
+            raise _broken_at(position["step"]) from error
+        yield Step(line, rows, position)
+    for name, size in position["bytes"].items():
+        with _opened(run, name) as file:
+            if file.seek(0, os.SEEK_END) > size:
+                raise BrokenLedger(f"the ledger has episodes past its last step, {position['step']}")
+
+
+def _check_parts(job: tuple[Path, int, list[Part]]) -> int | None:
+    """The first step at which a rank's file differs from these parts, if any."""
+    run, rank, parts = job
+    with _opened(run, episodes_file(rank)) as file:
+        for number, part in enumerate(parts, 1):
+            if hashlib.sha256(file.read(part["bytes"])).hexdigest() != part["sha256"]:
+                return number
+    return None
+
+
+def position_after(run: Path, origin: str, step: int) -> Position | None:
+    """Where the ledger stood after `step`, once all its digests up to there have passed. None if it is shorter."""
+    parts, last = [], _beginning(origin)
+    for line, last in itertools.islice(_lines(run, origin), step):  # noqa: B007
+        parts.append(line["parts"])
+    jobs = [(run.absolute(), rank, list(own)) for rank, own in enumerate(zip(*parts, strict=False))]
+    if broken := [number for number in spread(_check_parts, jobs) if number]:
+        raise _broken_at(min(broken))
+    return last if last["step"] == step else None

@@ -18,7 +18,7 @@ from vouchrl.runs.ledger import LedgerWriter
 from vouchrl.runs.plans import LENGTH, Changes, Plan, differences, in_words, is_extension, origin, read_plan
 
 _CLOSING = (GPG_SIGNATURE, RECORD, REPORT)
-_PARTS = (layout.SEALS, layout.LEDGER, layout.LOG, layout.START, layout.INPUTS, layout.PLAN)
+_PARTS = (layout.SEALS, layout.LEDGER, layout.LOG, layout.PROBES, layout.START, layout.INPUTS, layout.PLAN)
 _CARD = "README.md"  # TRL writes it at each checkpoint
 _TRACKERS = ("mlruns", "runs", "swanlog", "tensorboard", "trackio", "wandb")
 _ROUNDING = ("package.", "vouchrl.source", "device", "threads")
@@ -176,6 +176,13 @@ class RunWriter:
         shutil.copytree(seal.path.parent, self._staging / layout.checkpoint_name(step))
         self._set_aside([*self._saved_entries(), *self._own_entries()])
         self._move_in()
+
+    def keep_probe(self, record: Path) -> None:
+        """Each launch has its own, since it may be on other nodes."""
+        number = max((int(folder.name) for folder in layout.probe_folders(self.folder)), default=0) + 1
+        shutil.copytree(record, self._staging / layout.PROBES)
+        (self.folder / layout.PROBES).mkdir(exist_ok=True)
+        (self._staging / layout.PROBES).rename(self.folder / layout.PROBES / str(number))
 
     def seal_checkpoint(self, step: int, facts: Mapping[str, Any]) -> None:
         """Seal the checkpoint that was written in the staging folder, and only then give it its name."""

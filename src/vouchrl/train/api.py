@@ -11,12 +11,12 @@ from vouchrl.evidence.record import require_signing
 from vouchrl.runs.checkpoints import locate
 from vouchrl.runs.writer import is_run
 from vouchrl.train.compat import require_supported
-from vouchrl.train.recipe import Overrides, Recipe, read_recipe
+from vouchrl.train.recipe import Overrides, Probe, Recipe, Urls, read_recipe
 
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 
 
-def _read(path: StrPath, overrides: Overrides, gym_url: str | None) -> tuple[Recipe, Path]:
+def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None) -> tuple[Recipe, Path]:
     """The recipe and its folder. It is read before torch is imported, so that a slip is reported at once."""
     recipe = read_recipe(Path(path), overrides, gym_url)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -25,7 +25,7 @@ def _read(path: StrPath, overrides: Overrides, gym_url: str | None) -> tuple[Rec
 
 
 def plan(
-    recipe: StrPath, gym_url: str | None = None, *, out: StrPath | None = None, set: Overrides = ()
+    recipe: StrPath, gym_url: Urls | None = None, *, out: StrPath | None = None, set: Overrides = ()
 ) -> dict[str, Any]:
     """Check a recipe and resolve its settings, without loading weights or writing anything."""
     return run(recipe, gym_url, out=out, set=set, dry_run=True)
@@ -33,7 +33,7 @@ def plan(
 
 def run(
     recipe: StrPath,
-    gym_url: str | None = None,
+    gym_url: Urls | None = None,
     *,
     out: StrPath | None = None,
     set: Overrides = (),
@@ -43,6 +43,7 @@ def run(
     resume_from_checkpoint: StrPath | None = None,
     extend: bool = False,
     no_audit: bool = False,
+    probe: bool = False,
     sign: str | None = None,
 ) -> dict[str, Any]:
     """Train as the recipe says, going on from the newest valid checkpoint if `out` holds this run already."""
@@ -50,6 +51,8 @@ def run(
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1")
     settings, folder = _read(recipe, set, gym_url)
+    if probe and settings.probe is None:
+        settings = settings.model_copy(update={"probe": Probe()})
     if checkpoint_interval is not None:
         settings.grpo.update(save_strategy="steps", save_steps=checkpoint_interval)
     if out is None and isinstance(named := settings.grpo.get("output_dir"), str):
@@ -76,7 +79,7 @@ def _require_free(out: Path) -> None:
 
 
 def evaluate(
-    recipe: StrPath, gym_url: str | None = None, *, model: StrPath | None = None, set: Overrides = ()
+    recipe: StrPath, gym_url: Urls | None = None, *, model: StrPath | None = None, set: Overrides = ()
 ) -> dict[str, Any]:
     """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
     settings, folder = _read(recipe, set, gym_url)

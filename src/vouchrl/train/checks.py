@@ -57,6 +57,15 @@ class Checks:
     largest_logprob_gap: float = 0.0
     logprobs_not_checked: dict[str, int] = field(default_factory=dict)
 
+    @classmethod
+    def total(cls, parts: Sequence["Checks"]) -> "Checks":
+        return cls(
+            sum(part.episodes for part in parts),
+            sum(part.logprobs for part in parts),
+            max(part.largest_logprob_gap for part in parts),
+            dict(sum((Counter(part.logprobs_not_checked) for part in parts), Counter[str]())),
+        )
+
     def check_tokens(self, inputs: dict[str, Any], may_drop_truncated: bool) -> None:
         """Hold a micro-batch to its episodes."""
         mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)

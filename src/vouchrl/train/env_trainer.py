@@ -1,5 +1,6 @@
 """The trainer behind a recipe: its rollouts and rewards come from an `Environment`."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -8,18 +9,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import set_seed
 
 from vouchrl.core.curriculum import Curriculum
-from vouchrl.core.episode import Environment, Score
+from vouchrl.core.episode import Environment, Episode, Score
 from vouchrl.core.seeds import training_seed
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.train import ranks
 from vouchrl.train.chat import Chat
 from vouchrl.train.fast.sampler import Sample
 from vouchrl.train.hooks import changed
+from vouchrl.train.lockstep import in_lockstep
+from vouchrl.train.models import is_sharded
 from vouchrl.train.policy import ChatPolicy, Generate
 from vouchrl.train.trainer import GRPOTrainer
 
@@ -48,6 +51,18 @@ class EnvironmentTrainer(GRPOTrainer):
         limit = (self.args.generation_kwargs or {}).get("max_new_tokens", self.max_completion_length)
         return ChatPolicy(self.chat, generate, limit or self.context, self.context)
 
+    def play(self, episodes: Sequence[Episode], generate: Generate) -> None:
+        """Every rank calls it, each with its own episodes or none."""
+
+        def play(generate: Generate) -> None:
+            if episodes:
+                self.environment.play(episodes, self.policy(generate))
+
+        if ranks.size() > 1 and (self.use_vllm or is_sharded(self.args)):
+            ranks.together(lambda: in_lockstep(play, generate, self.eos_token_ids[0]))
+        else:
+            ranks.together(lambda: play(generate))
+
     def generator(self, greedy: bool = False) -> Generate:
         """Sampling from the weights as they are now."""
         if self._sampled_by_us():
@@ -69,14 +84,17 @@ class EnvironmentTrainer(GRPOTrainer):
             episode.task = training_seed(self.args.seed, episode.batch, episode.group) if endless else row["task"]
             episode.scenario = self.curriculum.current if self.curriculum else None
         self.brief_graders(logging=True)
-        self.environment.play(self._rollout, self.policy(self.generator()))
+        self.play(self._rollout, self.generator())
+        if isinstance(self.environment, RemoteEnvironment) and ranks.size() > 1:  # a group may span ranks
+            paid = ranks.everyones(self.environment.paid_groups(self._rollout))
+            self.environment.settle_unpaid(self._rollout, set().union(*paid))
         if self.curriculum is not None:
             self._advance(self.curriculum)
         return [{"prompt": episode.prompt} for episode in self._rollout]
 
     def _advance(self, curriculum: Curriculum) -> None:
         played = curriculum.current
-        for total in gather_object([episode.scores["env"] for episode in self._rollout]):
+        for total in itertools.chain(*ranks.everyones([episode.scores["env"] for episode in self._rollout])):
             if total is not None:
                 curriculum.add(played, total)
         if curriculum.current != played and self.accelerator.is_main_process:

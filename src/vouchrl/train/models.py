@@ -1,5 +1,6 @@
 """Questions about a loaded model."""
 
+import os
 from typing import Any
 
 import torch
@@ -37,6 +38,13 @@ def is_full_precision(model: Any, args: Any) -> bool:
     return all(parameter.dtype in (torch.float32, torch.float64) for parameter in model.parameters())
 
 
+def local_shard(weight: Any) -> Any:
+    """What this process holds of a weight: all of it, unless ZeRO-3 or FSDP has shared it out."""
+    weight = getattr(weight, "ds_tensor", weight)
+    return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
 def is_sharded(args: Any) -> bool:
     launched = args.distributed_state is not None and args.distributed_state.distributed_type in ("DEEPSPEED", "FSDP")
-    return bool(launched or args.fsdp or args.deepspeed or args.parallelism_config)
+    flags = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP"))
+    return bool(launched or "true" in flags or args.fsdp or args.deepspeed or args.parallelism_config)

@@ -25,7 +25,7 @@ from vouchrl.train.chat import Chat
 from vouchrl.train.fast.support import Obstacles
 from vouchrl.train.models import generation_settings
 from vouchrl.train.pretrained import Pretrained, find_model
-from vouchrl.train.recipe import Recipe
+from vouchrl.train.recipe import Recipe, Urls
 from vouchrl.train.recipe_trainer import RecipeTrainer
 from vouchrl.train.settings import grpo_config, lora_config
 from vouchrl.train.sources import open_environment, server_options
@@ -65,6 +65,8 @@ class Setup:
             "env": self._environment_plan(),
             "lora": self.lora and self.lora.to_dict(),
             "grpo": self.args.to_dict(),
+            "probe": self.recipe.probe and self.recipe.probe.model_dump(),
+            "world_size": self.args.world_size,
             "device": self.args.device.type,
             "fast_paths": obstacles.as_json(),
         }
@@ -85,6 +87,7 @@ class Setup:
                 "options": server_options(env, self.folder),
                 "token_env": env.token_env,
                 "url": str(environment.endpoint),
+                "replicas": list(map(str, environment.replicas.endpoints)),
                 "timeout": environment.endpoint.timeout,
                 **dataclasses.asdict(environment.rules),
                 "action_form": "tools" if env.actions == "auto" and self.chat.can_call_tools else "text",
@@ -96,7 +99,7 @@ class Setup:
             "data": environment.training.source,
             "eval_data": environment.held_out and environment.held_out.source,
             "answer_column": environment.answer_column,
-            **env.model_dump(include={"reward", "prompt", "system_prompt"}),
+            **env.model_dump(include={"reward", "prompt", "system_prompt", "workers", "ray"}),
         }
 
     def trainer(self) -> RecipeTrainer:
@@ -128,7 +131,7 @@ class Setup:
 
 
 @contextmanager
-def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: str | None, *, training: bool) -> Iterator[Setup]:
+def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, training: bool) -> Iterator[Setup]:
     """Check `recipe`, whose paths are relative to `folder`. Its environment stays open until the block ends."""
     rewards = recipe.env.reward
     count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)

@@ -14,6 +14,7 @@ from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import CheckFailed, Fault, one_line
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.files import new_folder
+from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.report.results import write_result
@@ -69,7 +70,7 @@ def _audit_graders(setup: Setup) -> Audit:
 
         def apart(own: Grader) -> Grader:
             """A process for the audit alone, so that its probes leave no state in the run's."""
-            if not isinstance(own, ProcessGrader):
+            if not isinstance(own, ProcessGrader | GraderPool):
                 return own
             limits: dict[str, Any] = {"timeout": env.timeout or _CALL_SECONDS, "memory": int(4 * MEMORY_MIB * 2**20)}
             return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))

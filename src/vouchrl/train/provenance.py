@@ -25,7 +25,7 @@ from vouchrl.grading.definitions import define
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.layout import PLAN_FORMAT
 from vouchrl.runs.plans import Plan
-from vouchrl.train.models import bare, dropout_is_on, is_full_precision, is_sharded
+from vouchrl.train.models import bare, dropout_is_on, is_full_precision, is_sharded, local_shard
 
 # Settings of place, logging and speed. Every other one is bound, so that one which TRL adds later is bound too.
 _FREE_PREFIXES = (
@@ -71,7 +71,7 @@ def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
     for name, tensor in sorted(tensors, key=lambda pair: pair[0]):
         hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         if not tensor.is_meta:
-            hasher.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            hasher.update(local_shard(tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 
@@ -168,18 +168,21 @@ def describe(trainer: Any, tasks: Tasks, weights: str) -> Plan:
     is_blank_adapter = bool(seconds) and not any(weight.any() for weight in seconds)
     source = bare(model).config.name_or_path
     revision = getattr(bare(model).config, "_commit_hash", None) or (args.model_init_kwargs or {}).get("revision")
+    files = model_files(source, revision)
     bound = {
+        "world_size": args.world_size,
         **{f"grpo.{name}": value for name, value in settings.items() if name not in free},
         **{f"lora.{name}": value for name, value in (adapter or {}).items() if name not in _FREE_OF_ADAPTER},
         "model.config": digest({k: v for k, v in plain(model.config.to_dict()).items() if k not in _FREE_OF_CONFIG}),
         "model.frozen": frozen_digest(model),
+        # Under ZeRO-3 this process holds no whole weight to take a digest of.
+        **({"model.files": files} if is_sharded(args) else {}),
         "model.start": None if is_blank_adapter else weights,
         "model.reference": trainer.ref_model and tensors_digest(trainer.ref_model.named_parameters()),
         "model.tokenizer": _tokenizer_digest(trainer._tokenizer),
         "model.stop_tokens": list(trainer.eos_token_ids),
         "model.generation": {k: v for k, v in trainer._generation_settings().items() if k not in _FREE_OF_GENERATION},
         "optimizer": _given_optimizer(trainer),
-        "world_size": args.world_size,
         **tasks.bound,
     }
     recorded = {
@@ -195,7 +198,7 @@ def describe(trainer: Any, tasks: Tasks, weights: str) -> Plan:
         "source": source,
         "revision": revision,
         "type": model.config.model_type,
-        "files": model_files(source, revision),
+        "files": files,
         "dtype": str(bare(model).dtype).removeprefix("torch."),
         "attention": model.config._attn_implementation,
         "has_ref_adapter": "ref" in getattr(model, "peft_config", {}),

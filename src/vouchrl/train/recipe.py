@@ -15,10 +15,14 @@ from vouchrl.core.prompts import is_messages, template_fields
 from vouchrl.core.retry import DEFAULT_RETRIES
 from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.core.text import read_text
+from vouchrl.fabric import Job, Sweep, Terms
 from vouchrl.gym.remote import Rules
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
+
+Urls = str | Sequence[str]
+"""One server, or its replicas."""
 
 SIZE_LIMIT = 2**20
 
@@ -35,6 +39,8 @@ _DATA_KEYS = {
     "split",
     "eval_split",
     "data_revision",
+    "workers",
+    "ray",
 }
 _SHARED_KEYS = {"prompt", "system_prompt", "max_context", "timeout", "retries"}
 _SERVER_KEYS = {field.name for field in dataclasses.fields(Rules)} | {
@@ -62,8 +68,10 @@ class Env(_Table):
     split: str = "train"
     eval_split: str | None = None
     data_revision: str | None = None
+    workers: int = Field(1, ge=1, le=4096)
+    ray: str | None = None
 
-    url: str | None = None
+    url: str | list[str] | None = None
     token_env: str | None = None
     name: str | None = None
     python: str | None = None
@@ -98,6 +106,8 @@ class Env(_Table):
             raise ValueError(f"{stray[0]} does not go with {kinds[0]}")
         if self.name is None and (own := sorted(self.model_fields_set & {"python", *SERVER_OPTIONS})):
             raise ValueError(f"{own[0]} goes with name only")
+        if self.url == []:
+            raise ValueError("url lists no server")
         if self.curriculum and "scenario_id" in self.reset:
             raise ValueError("reset.scenario_id fixes the scenario, so it does not go with a curriculum")
         if self.data is not None and not self.reward:
@@ -115,15 +125,37 @@ class Env(_Table):
         return self
 
 
+class Probe(_Table):
+    """`[probe]`: test the fabric before each launch."""
+
+    min_bytes: str | int | None = None
+    max_bytes: str | int | None = None
+    iterations: int | None = None
+    floor: float | str | None = None
+    line_rate_gbps: float | None = None
+
+    def terms(self) -> Terms:
+        return Terms("all_reduce", line_rate_gbps=self.line_rate_gbps, floor=self.floor).resolved()
+
+    def job(self) -> Job:
+        return Job(torch=True, sweep=Sweep.of(self.min_bytes, self.max_bytes, self.terms(), iterations=self.iterations))
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        self.job()
+        return self
+
+
 class Recipe(_Table):
     model: str = Field(min_length=1)
     revision: str | None = None
     env: Env
     lora: dict[str, Any] | None = None
     grpo: dict[str, Any] = {}
+    probe: Probe | None = None
 
 
-def read_recipe(path: Path, overrides: Overrides = (), gym_url: str | None = None) -> Recipe:
+def read_recipe(path: Path, overrides: Overrides = (), gym_url: Urls | None = None) -> Recipe:
     """The recipe at `path`, with `overrides` applied. `gym_url` replaces its server's address."""
     try:
         raw = tomllib.loads(read_text(path, SIZE_LIMIT))
@@ -137,7 +169,7 @@ def read_recipe(path: Path, overrides: Overrides = (), gym_url: str | None = Non
         if "data" in env:
             raise InputError(f"{path} trains on data, so there is no server for --gym-url to replace")
         if "name" not in env:  # a shipped server keeps its name, and so its defaults, wherever it runs
-            env["url"] = gym_url
+            env["url"] = gym_url if isinstance(gym_url, str) else list(gym_url)
     try:
         return Recipe.model_validate(raw)
     except ValidationError as error:
@@ -169,7 +201,8 @@ def _explain(error: ValidationError) -> str:
     place = [str(part) for part in problem["loc"]]
     key = ".".join(place[:2])
     if problem["type"] == "extra_forbidden":
-        known = Env.model_fields if len(place) > 1 else [*Recipe.model_fields, *(f"env.{k}" for k in Env.model_fields)]
+        table = Probe if place[0] == "probe" else Env
+        known = table.model_fields if place[1:] else [*Recipe.model_fields, *(f"env.{k}" for k in Env.model_fields)]
         return f"unknown key {key!r}{nearest(place[-1], known)}"
     if problem["type"] == "missing":
         return f"{key} is missing"

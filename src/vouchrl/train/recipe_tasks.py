@@ -9,6 +9,7 @@ from vouchrl.core.episode import Environment
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.secrets import blanked, scrubbed
+from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import ProcessGrader
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment
@@ -25,7 +26,10 @@ def recipe_tasks(environment: Environment, shown: dict[str, Any], secrets: list[
     if isinstance(environment, RemoteEnvironment):
         rules = blanked(dataclasses.asdict(environment.rules))
         tasks.env["identity"] = identity(environment)
-        free = {**{name: rules.pop(name) for name in _FREE_RULES}, "url": shown["url"], "timeout": shown["timeout"]}
+        free = {
+            **{name: rules.pop(name) for name in _FREE_RULES},
+            **{name: shown[name] for name in ("url", "replicas", "timeout")},
+        }
         tasks.bound |= {f"env.{name}": value for name, value in {**rules, **tasks.env["identity"]}.items()}
         tasks.recorded |= {f"env.{name}": value for name, value in free.items()}
     elif isinstance(environment, DataEnvironment):
@@ -41,7 +45,7 @@ def _add_data(tasks: Tasks, environment: DataEnvironment) -> None:
     training, held_out, shown = environment.training, environment.held_out, tasks.env
     tasks.bound |= {"data": rows_digest(training.rows), "eval_data": held_out and rows_digest(held_out.rows)}
     tasks.bound |= {f"env.{name}": shown[name] for name in ("prompt", "system_prompt", "answer_column", "rewards")}
-    tasks.recorded |= {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward")}
+    tasks.recorded |= {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward", "workers", "ray")}
     try:
         tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in training.rows).encode()
     except TypeError:  # with dates or bytes a copy would not grade as the original does
@@ -49,7 +53,7 @@ def _add_data(tasks: Tasks, environment: DataEnvironment) -> None:
 
 
 def _add_grader(tasks: Tasks, number: int, name: str, grader: Any, secrets: list[str | None]) -> dict[str, Any]:
-    if not isinstance(grader, ProcessGrader):
+    if not isinstance(grader, ProcessGrader | GraderPool):
         tasks.bound[f"reward.{name}"] = digest(model_files(grader.source))
         return {"model": grader.source}
     texts = {relative: _text(Path(path)) for relative, path in grader.files.items()}

@@ -10,8 +10,10 @@ from vouchrl.evidence.record import Record
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import origin, read_plan
+from vouchrl.train import ranks
 from vouchrl.train.env_trainer import EnvironmentTrainer
 from vouchrl.train.evaluation import NO_SCORE, evaluate_constants, evaluate_model
+from vouchrl.train.models import is_sharded
 from vouchrl.train.provenance import Tasks
 from vouchrl.train.recipe_tasks import recipe_tasks
 from vouchrl.train.recorded import mismatches, played_again
@@ -42,7 +44,7 @@ class RecipeTrainer(EnvironmentTrainer):
         if not plan["bound"].get("env.repeatable"):
             return
         rows: list[Row] = []
-        for step in read_steps(run, origin(plan)):
+        for step in read_steps(run, origin(plan), ranks=1):
             scored = [row for row in step.episodes if row["reward"] is not None and None not in row["actions"]]
             rows = list({row["reward"]: row for row in [*rows, *scored]}.values())[-_EPISODES_PLAYED_AGAIN:]
             if step.number == seal.predicate["step"]:
@@ -58,16 +60,25 @@ class RecipeTrainer(EnvironmentTrainer):
             )
 
     def _before_training(self, resumed: bool) -> None:
-        if not self.environment.held_out_tasks:
-            return
-        scores = self._on_main(lambda: last_event(self._folder, "held_out").get("scores")) if resumed else None
-        if scores is None:
+        scores = ranks.on_main(lambda: last_event(self._folder, "held_out").get("scores")) if resumed else None
+        self.scores |= scores or {}
+        self._awaits_scoring = scores is None and bool(self.environment.held_out_tasks)
+        if not is_sharded(self.args):
+            self._score_start()
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self.state.global_step == 0:
+            self._score_start()  # sharded weights cannot generate until the loop has wrapped them
+        super()._run_epoch(**loop)
+
+    def _score_start(self) -> None:
+        if self._awaits_scoring:
             log.info("scoring %d held-out tasks", self.environment.held_out_tasks)
             scores = {"constant": evaluate_constants(self), "before": evaluate_model(self)}
             self._note("held_out", scores=scores)
-        self.scores |= scores
+            self.scores, self._awaits_scoring = self.scores | scores, False
 
     def _after_training(self) -> dict[str, Any]:
-        if self.environment.held_out_tasks and not self._signals.received:
+        if self.environment.held_out_tasks and not self._stopped_by:
             self.scores["after"] = evaluate_model(self, warn=True)
         return {**super()._after_training(), "eval": self.scores}

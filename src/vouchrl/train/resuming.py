@@ -11,9 +11,11 @@ from safetensors import safe_open
 
 from vouchrl.core.curriculum import Curriculum
 from vouchrl.core.episode import Episode
+from vouchrl.core.errors import require_format
 from vouchrl.evidence.canonical import plain
 from vouchrl.train.batches import Batch
 from vouchrl.train.checks import Checks
+from vouchrl.train.models import is_sharded, local_shard
 
 _FORMAT = 1
 _REFERENCE = "reference.pt"
@@ -39,14 +41,18 @@ def save_state(trainer: Any, checkpoint: Path) -> None:
         "evaluation_batches": trainer._evaluation_batches,
         "checks": dataclasses.asdict(trainer.checks),
     }
+    if trainer.args.sync_ref_model and is_sharded(trainer.args):
+        state["reference"] = [local_shard(weight).detach().cpu() for weight in trainer.ref_model.parameters()]
+    checkpoint.mkdir(parents=True, exist_ok=True)
     torch.save(state, _state_file(checkpoint, trainer.accelerator.process_index))
-    if trainer.args.sync_ref_model and trainer.accelerator.is_main_process:
+    if trainer.args.sync_ref_model and "reference" not in state and trainer.accelerator.is_main_process:
         torch.save(trainer.ref_model.state_dict(), checkpoint / _REFERENCE)
 
 
 def read_state(checkpoint: Path, rank: int, device: torch.device) -> dict[str, Any]:
     place = "cpu" if device.type == "cpu" else device  # torch cannot restore to "cpu:0"
     state: dict[str, Any] = torch.load(_state_file(checkpoint, rank), map_location=place, weights_only=True)
+    require_format(_state_file(checkpoint, rank), state["format"], _FORMAT)
     for batch in state["buffered"]:
         batch["episodes"] = [Episode(**fields) for fields in json.loads(batch["episodes"])]
     return state
@@ -78,7 +84,12 @@ def load_state(trainer: Any, checkpoint: Path) -> None:
     trainer._evaluation_batches, trainer.checks = state["evaluation_batches"], Checks(**state["checks"])
     trainer._epoch_start = state["epoch_start"]
     trainer.curriculum = state["curriculum"] and Curriculum(**state["curriculum"])
-    load_reference(trainer, checkpoint)
+    if "reference" in state:
+        with torch.no_grad():
+            for weight, saved in zip(trainer.ref_model.parameters(), state["reference"], strict=True):
+                local_shard(weight).copy_(saved)
+    else:
+        load_reference(trainer, checkpoint)
     schedule = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     if hasattr(schedule, "lr_lambdas"):  # the saved rate is that of the run's old length, which may have been 0
         for group, base, factor in zip(

@@ -15,11 +15,12 @@ from vouchrl.evidence.record import REPORT
 from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
 from vouchrl.runs.plans import read_plan
 from vouchrl.train.evaluation import evaluate_constants, evaluate_model
+from vouchrl.train.fabric_check import probed
 from vouchrl.train.memory import keep_freed_memory
 from vouchrl.train.planning import Setup, prepared
 from vouchrl.train.preflight import audited
 from vouchrl.train.progress import ProgressBar
-from vouchrl.train.recipe import Recipe
+from vouchrl.train.recipe import Recipe, Urls
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +33,29 @@ def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any)
     audit = None if no_audit else functools.cache(lambda: audited(setup))
     if audit and checkpoint is None and not checkpoint_steps(out) and setup.args.world_size == 1:
         audit()  # it is sure to be asked for, so before any weights are loaded
-    trainer = setup.trainer()
-    trainer.audit = audit
-    trainer.remove_callback(PrinterCallback)
-    trainer.remove_callback(ProgressCallback)
-    with closing(ProgressBar(trainer)) as bar:
-        if trainer.accelerator.is_main_process:
-            trainer.add_callback(bar)
-        trainer.train(checkpoint, **options)
+    with tempfile.TemporaryDirectory() as scratch:
+        probe = None if setup.recipe.probe is None else probed(setup.recipe.probe, out, Path(scratch))
+        trainer = setup.trainer()
+        trainer.audit, trainer.probe = audit, probe
+        trainer.remove_callback(PrinterCallback)
+        trainer.remove_callback(ProgressCallback)
+        with closing(ProgressBar(trainer)) as bar:
+            if trainer.accelerator.is_main_process:
+                trainer.add_callback(bar)
+            trainer.train(checkpoint, **options)
     step = trainer.state.global_step
     return {
         **trainer.outcome,
         "audit": read_plan(out)["audit"],
         "out": str(out),
         "checkpoint": str(out / checkpoint_name(step)),
-        "report": str(out / REPORT),
+        "report": str(out / REPORT) if (out / REPORT).exists() else None,
         "step": step,
         "fast_paths": trainer.obstacles.as_json(),
     }
 
 
-def evaluate(recipe: Recipe, folder: Path, gym_url: str | None) -> dict[str, Any]:
+def evaluate(recipe: Recipe, folder: Path, gym_url: Urls | None) -> dict[str, Any]:
     """Score the recipe's model. Of its settings only those that shape a greedy reply or its reward are used."""
     kept = {
         "bf16", "chat_template_kwargs", "fp16", "generation_batch_size", "generation_kwargs",

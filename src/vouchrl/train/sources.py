@@ -4,6 +4,7 @@ import dataclasses
 import re
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from vouchrl.core.episode import Environment
 from vouchrl.core.errors import InputError, one_line
@@ -11,15 +12,15 @@ from vouchrl.core.prompts import template_fields
 from vouchrl.core.tables import SUFFIXES, Row, read_table, with_columns
 from vouchrl.envs import defaults, shipped
 from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
-from vouchrl.grading.process import Grader, ProcessGrader, parse_spec
+from vouchrl.grading.opening import GRADER_SECONDS, open_function
+from vouchrl.grading.process import Grader
 from vouchrl.gym.client import Endpoint, token_from
+from vouchrl.gym.identity import require_alike
 from vouchrl.gym.remote import RemoteEnvironment, Rules
-from vouchrl.train.recipe import SERVER_OPTIONS, Env
+from vouchrl.train.recipe import SERVER_OPTIONS, Env, Urls
 
 SERVER_SECONDS = 30.0
 """The default for one answer from a server."""
-GRADER_SECONDS = 300.0
-"""The default for one grader over one batch."""
 
 
 def beside(folder: Path, name: str) -> Path:
@@ -31,7 +32,7 @@ def looks_like_hub_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
 
 
-def open_environment(env: Env, folder: Path, gym_url: str | None, stack: ExitStack) -> Environment:
+def open_environment(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack) -> Environment:
     """The environment. The processes that it needs end with `stack`."""
     return _open_data(env, folder, stack) if env.data is not None else _open_server(env, folder, gym_url, stack)
 
@@ -43,7 +44,7 @@ def server_options(env: Env, folder: Path) -> dict[str, str]:
     return options | {key: str(beside(folder, options[key])) for key in paths}
 
 
-def _open_server(env: Env, folder: Path, gym_url: str | None, stack: ExitStack) -> RemoteEnvironment:
+def _open_server(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack) -> RemoteEnvironment:
     token = token_from(env.token_env)
     rules = {field.name: getattr(env, field.name) for field in dataclasses.fields(Rules)}
     url = gym_url or env.url
@@ -58,13 +59,21 @@ def _open_server(env: Env, folder: Path, gym_url: str | None, stack: ExitStack) 
             rules["curriculum"] = []
         python = str(beside(folder, env.python)) if env.python and "/" in env.python else env.python
         url = url or stack.enter_context(shipped.started(env.name, python, server_options(env, folder)))
-    return RemoteEnvironment(Endpoint(url or "", token=token, timeout=env.timeout or SERVER_SECONDS), Rules(**rules))
+    urls = [url or ""] if isinstance(url, str | None) else url
+    endpoints = [Endpoint(one, token=token, timeout=env.timeout or SERVER_SECONDS) for one in dict.fromkeys(urls)]
+    environment = RemoteEnvironment(endpoints, Rules(**rules))
+    require_alike(environment)
+    return environment
 
 
 def _open_data(env: Env, folder: Path, stack: ExitStack) -> DataEnvironment:
     assert env.data is not None and env.reward is not None
     specs = [env.reward] if isinstance(env.reward, str) else env.reward
-    graders = [open_grader(spec, folder, stack, env.timeout or GRADER_SECONDS, env.retries) for spec in specs]
+    options: dict[str, Any] = {
+        "timeout": env.timeout or GRADER_SECONDS,
+        **env.model_dump(include={"retries", "workers", "ray"}),
+    }
+    graders = [open_grader(spec, folder, stack, **options, cpus=1 / len(specs)) for spec in specs]  # they take turns
     expected = [
         *ANSWER_COLUMNS,
         *(keyword for grader in graders for keyword in grader.keywords),
@@ -99,9 +108,10 @@ def _hub_rows(env: Env, name: str, split: str) -> list[Row]:
     return list(rows)
 
 
-def open_grader(spec: str, folder: Path, stack: ExitStack, timeout: float = GRADER_SECONDS, retries: int = 0) -> Grader:
+def open_grader(spec: str, folder: Path, stack: ExitStack, retries: int = 0, **options: Any) -> Grader:
+    """`options` are those of `open_function`."""
     if ":" not in spec and not spec.endswith(".py"):
         from vouchrl.train.reward_model import RewardModel
 
         return RewardModel(spec, folder)
-    return stack.enter_context(closing(ProcessGrader(*parse_spec(spec, folder), timeout=timeout, retries=retries)))
+    return stack.enter_context(closing(open_function(spec, folder, retries=retries, **options)))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 import math
 import os
 import shutil
@@ -10,9 +11,8 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from accelerate.utils import broadcast_object_list, gather_object
 from transformers.trainer_utils import has_length
 
 from vouchrl.core import retry
@@ -20,22 +20,23 @@ from vouchrl.core.curriculum import Curriculum
 from vouchrl.core.episode import Episode
 from vouchrl.core.errors import CheckFailed, InputError, Stopped, VouchError, described
 from vouchrl.evidence.canonical import plain
-from vouchrl.evidence.files import file_digest, locked
+from vouchrl.evidence.files import file_digest, locked, sync
 from vouchrl.evidence.record import Record, require_signing
 from vouchrl.evidence.secrets import is_secret_name, scrubbed
 from vouchrl.report import write_report_of_closed_run
 from vouchrl.runs.checkpoints import locate
 from vouchrl.runs.events import note
-from vouchrl.runs.layout import STAGING, checkpoint_name
-from vouchrl.runs.ledger import episode_row
+from vouchrl.runs.layout import PLAN, STAGING, checkpoint_name, episodes_file
+from vouchrl.runs.ledger import episode_row, write_part
 from vouchrl.runs.writer import RunWriter
-from vouchrl.train import hooks, provenance, resuming
+from vouchrl.train import hooks, provenance, ranks, resuming
 from vouchrl.train.batches import Batch
+from vouchrl.train.checks import Checks
 from vouchrl.train.fast_trainer import FastTrainer
 from vouchrl.train.models import is_sharded
 from vouchrl.train.stopping import StopSignals
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class GRPOTrainer(FastTrainer):
@@ -49,6 +50,8 @@ class GRPOTrainer(FastTrainer):
     record: Record | None = None
     audit: Callable[[], Mapping[str, Any]] | None = None
     """Gives the result of the reward's audit. It is asked when a run starts, and not when one goes on."""
+    probe: Path | None = None
+    """The record of a probe of the fabric, to keep in the run's."""
     curriculum: Curriculum | None = None
     _run: RunWriter | None = None
     _first_plan: dict[str, Any] | None = None
@@ -81,19 +84,22 @@ class GRPOTrainer(FastTrainer):
         """
         self._folder = Path(super()._get_output_dir(trial)).absolute()
         self._stop_after, self._gpg_key, self._unwritten, self.record = stop_after_step, sign, (), None
-        self.args.ignore_data_skip, self._micro_batches_step = False, -1
+        self.args.ignore_data_skip, self._micro_batches_step, self._stopped_by = False, -1, 0
         self._drop_own_optimizer()
         if self._steps_callback is None:
             self._steps_callback = hooks.Steps(self._end_step)
             self.add_callback(self._steps_callback)
         with contextlib.ExitStack() as stack:
             stack.enter_context(hooks.disk_faults(self._folder))
-            checkpoint, self._sealed = self._on_main(lambda: self._open(stack, resume_from_checkpoint, extend))
+            stack.enter_context(ranks.lost_ranks_as_faults())
+            checkpoint, self._sealed = ranks.on_main(lambda: self._open(stack, resume_from_checkpoint, extend))
+            self._faults: list[dict[str, Any]] = []
             self._signals = stack.enter_context(StopSignals())
             stack.enter_context(retry.watching(self._note_fault))
             if checkpoint is None:
                 self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
             try:
+                ranks.together(self._require_shared_folder)
                 self._before_training(resumed=checkpoint is not None)
                 output = super().train(checkpoint, trial, ignore_keys_for_eval)
                 status = "finished" if self.state.global_step >= self.state.max_steps else "stopped"
@@ -104,8 +110,9 @@ class GRPOTrainer(FastTrainer):
                     self.outcome = {"status": "failed", "weights_sha256": self._sealed.get("weights_sha256")}
                     self._close()
                 raise
-            self._on_main(self._close)
-        if number := self._signals.received:
+            ranks.on_main(self._close)
+            self._stopped_by = max(ranks.everyones(self._signals.received))
+        if number := self._stopped_by:
             where = self._folder / checkpoint_name(self.state.global_step)
             raise Stopped(number, f"stopped by {signal.Signals(number).name} after sealing {where}")
         return output
@@ -125,27 +132,12 @@ class GRPOTrainer(FastTrainer):
         """Facts for the record."""
         is_sealed = self._sealed.get("step") == self.state.global_step
         weights = self._sealed["weights_sha256"] if is_sealed else self._weights_digest()
-        return {"weights_sha256": weights, "checks": dataclasses.asdict(self.checks)}
+        return {"weights_sha256": weights, "checks": dataclasses.asdict(Checks.total(ranks.everyones(self.checks)))}
 
     def _secrets(self) -> list[str | None]:
         return [self.args.hub_token]
 
     # Opening and closing the run
-
-    def _on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on the main process. Every process gets its result, or its refusal."""
-        if self.accelerator.num_processes == 1:
-            return work()
-        outcome: list[Any] = [None]
-        if self.accelerator.is_main_process:
-            try:
-                outcome[0] = work()
-            except VouchError as error:
-                outcome[0] = error
-        [result] = broadcast_object_list(outcome)
-        if isinstance(result, VouchError):
-            raise result
-        return result  # type: ignore[no-any-return]
 
     def _open(self, stack: contextlib.ExitStack, resume: Any, extend: bool) -> tuple[str | None, dict[str, Any]]:
         """Lock the folder, and resume or start its run. Returns the checkpoint to load, and the facts of its seal."""
@@ -173,9 +165,15 @@ class GRPOTrainer(FastTrainer):
             self._check_resumable(seal)
             run.resume(seal)
             hooks.continue_wandb(self._folder, self.args)
+        if self.probe is not None:
+            run.keep_probe(self.probe)
         self._run = run
         self._note("opened", open_seconds=time.perf_counter() - began)
         return (str(run.seal.path.parent), run.seal.predicate) if run.seal else (None, {})
+
+    def _require_shared_folder(self) -> None:
+        if not (self._folder / PLAN).is_file():
+            raise InputError(f"{self._folder} is not on a file system that all nodes share")
 
     def _drop_own_optimizer(self) -> None:
         """That of an earlier call. A resume loads its state, and a new run must start without any."""
@@ -201,7 +199,11 @@ class GRPOTrainer(FastTrainer):
 
     def _note_fault(self, error: BaseException, fatal: bool = False) -> None:
         message = scrubbed(str(error) if isinstance(error, VouchError) else described(error), self._secrets())
-        self._note("fault", step=self.state.global_step + 1, message=message, fatal=fatal)
+        fault = {"step": self.state.global_step + 1, "message": message, "fatal": fatal}
+        if ranks.rank() == 0:
+            self._note("fault", **fault)
+        else:  # rank 0 keeps the log, and is told at the end of the step
+            self._faults.append({**fault, "message": f"rank {ranks.rank()}: {message}"})
 
     # The ledger
 
@@ -229,9 +231,13 @@ class GRPOTrainer(FastTrainer):
         began, step, weights = time.perf_counter(), self.state.global_step, self.reward_weights.tolist()
         rows = [episode_row(episode, step, weights) for episode in self._unwritten]
         names = [[episode.id for episode in micro_batch] for micro_batch in self.micro_batches]
-        ranks, self._unwritten = gather_object([(rows, names, self._signals.received)]), ()
-        self._signals.received = max(received for _, _, received in ranks)
+        part = ranks.together(lambda: write_part(self._folder, ranks.rank(), rows))
+        written, self._unwritten, self._faults = ranks.to_main((part, names, self._faults)), (), []
+        received = max(ranks.everyones(self._signals.received))
         if self._run is not None:
+            for fault in (fault for _, _, own in written for fault in own):
+                log.warning("%s; tried again", fault["message"])
+                self._note("fault", **fault)
             norm = float(self._grad_norm if self._grad_norm is not None else math.nan)
             line = {
                 "step": step,
@@ -239,11 +245,12 @@ class GRPOTrainer(FastTrainer):
                 "max_steps": self.state.max_steps,
                 "learning_rate": learning_rate,
                 "grad_norm": norm if math.isfinite(norm) else None,
-                "micro_batches": [micro_batch for _, own, _ in ranks for micro_batch in own],
+                "micro_batches": [micro_batch for _, own, _ in written for micro_batch in own],
             }
-            self._run.ledger.append(line, sorted((row for own, _, _ in ranks for row in own), key=lambda r: r["batch"]))
+            self._run.ledger.append(line, [part for part, _, _ in written])
             self._note("step", step=step, seconds=seconds, ledger_seconds=time.perf_counter() - began)
-        return bool(self._signals.received) or (self._stop_after is not None and step >= self._stop_after)
+        self._stopped_by = received  # a signal that comes after the ranks have conferred counts at the next step
+        return bool(received) or (self._stop_after is not None and step >= self._stop_after)
 
     # Saving
 
@@ -259,10 +266,15 @@ class GRPOTrainer(FastTrainer):
             return
         self._staging = self._folder / STAGING
         staged, best = self._staging / checkpoint_name(step), self.state.best_global_step
-        try:
+
+        def save() -> None:
             with hooks.changed(self.args, push_to_hub=False):
-                super()._save_checkpoint(model, trial)
+                super(GRPOTrainer, self)._save_checkpoint(model, trial)
             resuming.save_state(self, staged)
+            sync(self._folder / episodes_file(ranks.rank()))
+
+        try:
+            ranks.together(save)
         except BaseException:
             shutil.rmtree(staged, ignore_errors=True)
             raise
@@ -270,7 +282,6 @@ class GRPOTrainer(FastTrainer):
             self._staging = None
         if best == step:  # it was given its path while it was staged
             self.state.best_model_checkpoint = str(self._folder / checkpoint_name(step))
-        self.accelerator.wait_for_everyone()
 
         def seal() -> dict[str, Any]:
             assert self._run is not None
@@ -282,7 +293,7 @@ class GRPOTrainer(FastTrainer):
             self._note("checkpoint", step=step, save_seconds=saved - began, seal_seconds=time.perf_counter() - saved)
             return {**facts, "step": step}
 
-        self._sealed = self._on_main(seal)
+        self._sealed = ranks.on_main(seal)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(self._folder / checkpoint_name(step)))
 

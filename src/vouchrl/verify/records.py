@@ -64,6 +64,8 @@ def verify(
         _check_files(record, findings)
         if record.kind == "run":
             check_run(record, findings)
+            if not findings.problems:
+                _check_probes(record, findings)
             about["replayed_steps"] = _check_further(record, findings, replay, regrade, gym_url, model, reward)
         elif record.kind == "lineage":
             from vouchrl.verify.lineages import check_lineage
@@ -89,6 +91,18 @@ def _read(source: Path, findings: Findings) -> Record | None:
         else:
             findings.problem(str(error))
     return None
+
+
+def _check_probes(run: Record, findings: Findings) -> None:
+    for folder in layout.probe_folders(run.path.parent):
+        name = f"{layout.PROBES}/{folder.name}"
+        if f"{name}/{RECORD}" not in run.files:
+            continue
+        found = verify(folder)
+        if found["verdict"] != "pass" or found["kind"] != "probe":
+            findings.problem(f"{name}: {[*found['problems'], *found['undecided'], 'it is no probe'][0]}")
+        else:
+            findings.checked.append(f"the figures of the fabric's probe in {name}, from its raw output")
 
 
 def _check_files(record: Record, findings: Findings) -> None:

@@ -19,6 +19,7 @@ from vouchrl.envs import shipped
 from vouchrl.envs.data import DataEnvironment, Split
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.secrets import BLANK
+from vouchrl.grading.opening import GRADER_SECONDS
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.gym.client import Endpoint, token_from
 from vouchrl.gym.identity import identity
@@ -31,7 +32,7 @@ from vouchrl.train.provenance import rows_digest
 from vouchrl.train.recipe_tasks import DATA_COPY
 from vouchrl.train.recorded import mismatches, played_again
 from vouchrl.train.reward_model import RewardModel
-from vouchrl.train.sources import GRADER_SECONDS, open_grader
+from vouchrl.train.sources import open_grader
 
 Replay = Callable[[list[Row], Any], list[Episode]]
 """From a batch of the ledger, and the trainer's state when it was sampled, to its episodes as they play out now."""

@@ -1,0 +1,182 @@
+"""One server, or several alike: sessions spread by capacity, and move when their server is lost."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from vouchrl.core.errors import Fault, VouchError
+from vouchrl.core.retry import report
+from vouchrl.core.spreading import launched_rank
+from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
+
+REST_SECONDS = 30.0
+"""Before a lost replica is tried again."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Replica:
+    endpoint: Endpoint
+    capacity: int
+    """The most that it may have: a server tells its capacity only when it is full."""
+    lost_at: float | None = None
+
+
+class Replicas:
+    def __init__(self, endpoints: Sequence[Endpoint], max_connections: int) -> None:
+        self.endpoints, self._most = list(endpoints), max_connections
+        self._all = [_Replica(endpoint, max_connections) for endpoint in endpoints]
+        self._turn, self._lock = launched_rank(), threading.Lock()
+        self.require_alike: Callable[[Endpoint], None] = lambda endpoint: None
+        """Raises unless a lost replica, which may have been replaced, can be used again."""
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.endpoints))
+
+    def live(self) -> list[Endpoint]:
+        return [replica.endpoint for replica in self._usable()]
+
+    def lose(self, endpoint: Endpoint, fault: Fault) -> None:
+        """Leave a replica out until it is seen to be back. The last one is never left out."""
+        with self._lock:
+            replica = self._all[self.endpoints.index(endpoint)]
+            if replica.lost_at is not None or len(self._usable()) == 1:
+                return
+            replica.lost_at = time.monotonic()
+        report(fault, "going on with the other replicas")
+
+    def _usable(self) -> list[_Replica]:
+        return [replica for replica in self._all if replica.lost_at is None]
+
+    def _look_for_lost(self) -> None:
+        def look(replica: _Replica) -> None:
+            try:
+                self.require_alike(replica.endpoint)
+            except VouchError:
+                replica.lost_at = time.monotonic()
+            else:
+                log.info("%s is back", replica.endpoint)
+                replica.lost_at = None
+
+        for replica in self._all:
+            if replica.lost_at is not None and time.monotonic() > replica.lost_at + REST_SECONDS:
+                replica.lost_at = math.inf
+                threading.Thread(target=look, args=[replica], daemon=True).start()  # it may take a timeout to fail
+
+    def admit(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
+        """As many sessions as there is room for, and at least one.
+
+        Episodes are given to sessions only afterwards, so that a wave does not depend on which socket won a race.
+        """
+        self._look_for_lost()
+        timeout = self.endpoints[0].timeout
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while not (opened := self._open(pool, min(wanted, self._most), self._usable())):
+            if time.monotonic() + pause > deadline:
+                raise Fault(f"{self} stayed full for {timeout:g} s (CAPACITY_REACHED)")
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+        return opened
+
+    def another(self, lost: Endpoint) -> Session | None:
+        """A session elsewhere, if there is room now. To wait could be to wait for this wave's own sessions."""
+        with ThreadPoolExecutor(1) as pool, suppress(Fault):
+            return next(iter(self._open(pool, 1, [one for one in self._usable() if one.endpoint is not lost])), None)
+        return None
+
+    def _open(self, pool: ThreadPoolExecutor, wanted: int, replicas: list[_Replica]) -> list[Session]:
+        """Empty where all are full. What one replica turns away is offered to the others."""
+        with self._lock:
+            self._turn += 1  # so that small waves, and the ranks of a run, do not all begin with the same replica
+            first = self._turn % max(len(replicas), 1)
+        replicas, sessions, load = replicas[first:] + replicas[:first], list[Session](), Counter[_Replica]()
+        failure: BaseException | None = None
+        while True:
+            chosen = []
+            for _ in range(wanted - len(sessions)):
+                if roomy := [replica for replica in replicas if load[replica] < replica.capacity]:
+                    chosen.append(min(roomy, key=lambda replica: (load[replica] + 1) / replica.capacity))
+                    load[chosen[-1]] += 1
+            if not chosen:
+                break
+            for replica, attempt in [(replica, pool.submit(replica.endpoint.open)) for replica in chosen]:
+                if (error := attempt.exception()) is None:
+                    sessions.append(attempt.result())
+                    continue
+                replicas = [other for other in replicas if other is not replica]
+                if isinstance(error, ServerError) and error.code == "CAPACITY_REACHED":
+                    if isinstance(most := error.details.get("max_sessions"), int):
+                        replica.capacity = max(1, min(most, replica.capacity))
+                    continue
+                if isinstance(error, Fault):
+                    self.lose(replica.endpoint, error)
+                failure = failure or (error if replica.lost_at is None else None)
+        if failure is not None and not sessions:
+            raise failure
+        return sessions
+
+
+class MovingSession:
+    """A session that, when its server is lost, is played again from its seed and actions on another."""
+
+    def __init__(self, replicas: Replicas, session: Session) -> None:
+        self._replicas, self._session = replicas, session
+        self._history: list[tuple[Callable[[Session], Outcome], Outcome | str]] = []
+        """Each request since the reset, with its answer or its error's code."""
+
+    def reset(self, **arguments: Any) -> Outcome:
+        self._history.clear()
+        return self._ask(lambda session: session.reset(**arguments))
+
+    def step(self, action: dict[str, Any]) -> Outcome:
+        return self._ask(lambda session: session.step(action))
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _ask(self, request: Callable[[Session], Outcome]) -> Outcome:
+        moves = len(self._replicas.endpoints) - 1
+        while True:
+            try:
+                outcome = request(self._session)
+            except ServerError as error:
+                self._history.append((request, error.code))
+                raise
+            except Fault as fault:
+                moves -= 1
+                if moves < 0 or not self._move(fault):
+                    raise
+            else:
+                self._history.append((request, outcome))
+                return outcome
+
+    def _move(self, fault: Fault) -> bool:
+        """Whether another replica now stands where this one did, having given all the same answers."""
+        self._replicas.lose(self._session.endpoint, fault)
+        if (session := self._replicas.another(self._session.endpoint)) is None:
+            return False
+        self._session.close()
+        self._session = session
+
+        def answer(request: Callable[[Session], Outcome]) -> Outcome | str:
+            try:
+                return request(session)
+            except ServerError as error:
+                return error.code
+
+        return all(_seen(answer(request)) == _seen(before) for request, before in self._history)
+
+
+def _seen(answer: Outcome | str) -> Any:
+    """Metadata often holds the time, or an episode's id."""
+    if isinstance(answer, str):
+        return answer
+    return {**answer.observation, "metadata": None}, answer.reward, answer.done

@@ -1,0 +1,112 @@
+"""What the ranks of a run do together. An error on one is raised on all, so that none waits for ever."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from vouchrl.core.errors import Fault, VouchError, described, one_line
+from vouchrl.core.spreading import spreading_with
+
+T = TypeVar("T")
+
+_LOST = ("Connection closed by peer", "Connection reset by peer", "gloo/transport", "NCCL error", "Timed out waiting")
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def everyones(value: T) -> list[T]:
+    """Every rank gets every value, so keep them small."""
+    values: list[Any] = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def to_main(value: T) -> list[T]:
+    """Rank 0 gets every value, and the others none."""
+    values: list[Any] = [value] * size() if rank() == 0 else []
+    if size() > 1:
+        dist.gather_object(value, values or None)
+    return values
+
+
+def from_main(value: T) -> T:
+    box = [value]
+    if size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def _portable(error: Exception) -> VouchError:
+    shared = error if isinstance(error, VouchError) else Fault(described(error))
+    shared.is_shared = True
+    if rank():
+        shared.args = (f"rank {rank()}: {shared}",)
+    return shared
+
+
+def together(work: Callable[[], T]) -> T:
+    """Every rank does `work`. If any fails, all raise."""
+    if size() == 1:
+        return work()
+    try:
+        result = work()
+    except Exception as error:
+        everyones(_portable(error))
+        raise
+    none: Any = None
+    if errors := list(filter(None, everyones(none))):
+        raise errors[0]
+    return result
+
+
+def _my_share(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    shares = to_main(together(lambda: [function(item) for item in items[rank() :: size()]]))
+    return [shares[place % size()][place // size()] for place in range(len(items) if shares else 0)]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Rank 0 does `work`, and the others take their share of what it spreads. All get its result, or its error."""
+
+    def share_out(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        from_main(("spread", (function, items)))
+        return _my_share(function, items)
+
+    if size() == 1:
+        return work()
+    if rank() == 0:
+        try:
+            with spreading_with(share_out):
+                result = work()
+        except Exception as error:
+            from_main(("error", _portable(error)))
+            raise
+        from_main(("result", result))
+        return result
+    message: tuple[str, Any] = ("", None)
+    while (message := from_main(message))[0] == "spread":
+        with contextlib.suppress(Exception):  # rank 0 has it too, and decides what follows
+            _my_share(*message[1])
+    if message[0] == "error":
+        raise message[1]
+    return message[1]  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def lost_ranks_as_faults() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, VouchError) or size() == 1 or not any(sign in str(error) for sign in _LOST):
+            raise
+        raise Fault(
+            f"another rank was lost; what was sealed is whole, so launch again: {one_line(error, 160)}"
+        ) from error

@@ -1,0 +1,56 @@
+"""Several runs of a recipe under one torchrun, to import torch only once. It ends with rank 1 killed during a save."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from vouchrl import VouchError, train
+from vouchrl.evidence import files
+from vouchrl.train import resuming
+from vouchrl.train.env_trainer import EnvironmentTrainer
+
+RANK, FACTS = int(os.environ["RANK"]), {}
+data, server = sys.argv[1:]
+
+
+def run(out, recipe=data, settings=(), **options):
+    try:
+        FACTS[out] = train.run(recipe, out=out, set=dict(settings), no_audit=True, checkpoint_interval=2, **options)
+    except VouchError as error:
+        FACTS[out] = {"error": str(error), "exit_code": error.exit_code}
+    Path(f"facts-{RANK}.json").write_text(json.dumps(FACTS))
+
+
+def counted(path, digest=files.file_digest):
+    FACTS.setdefault("hashed", []).append(path.name)
+    return digest(path)
+
+
+def collective(self, *arguments, generate=EnvironmentTrainer._generate_with_trl):
+    dist.barrier()  # as with sharded weights or vLLM
+    return generate(self, *arguments)
+
+
+def dying(trainer, checkpoint, save=resuming.save_state):
+    if RANK == 1 and checkpoint.name == "checkpoint-4":
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(trainer, checkpoint)
+
+
+run("unbroken")
+run("stopped", stop_after_step=1)
+files.file_digest, plain = counted, files.file_digest
+run("stopped")
+files.file_digest = plain
+run("faulty", settings={"env.reward": "ranks.py:fails_on_one", "env.retries": 0})
+run("retried", settings={"env.reward": "ranks.py:fails_once_on_one", "grpo.max_steps": 1})
+run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})
+run("sparse", server, {"env.reset": {"turns": 2, "rewards": [None, 1.0]}, "grpo.per_device_train_batch_size": 2})
+EnvironmentTrainer._generate_with_trl = collective
+run("lockstep", server, {"grpo.fsdp": True, "env.eval_episodes": 3, "env.reset": {"turns": 3}, "env.max_context": 150})
+resuming.save_state = dying
+run("killed")

@@ -68,6 +68,7 @@ def test_a_seed_gives_the_same_weights():
         ("DON\u2019T ADD; MULTIPLY", (3, 2)),
         ("add", NO_EDIT),
         ("leave it alone", NO_EDIT),
+        ("banana", NO_EDIT),
     ],
 )
 def test_acting_on_a_short_window(built, command, action):
@@ -274,12 +275,19 @@ def test_verify_names_the_generation_of_a_planted_fault(built, fault, is_covered
         ("result.json", '"after": 0.', '"after": 0.9'),
         ("generations.jsonl", '"earned":-1', '"earned":1'),
         ("protocol.json", ":0.03", ":0.04"),
+        ("protocol.json", '"seed":0', '"seed":1'),
+        ("result.json", "no evidence", "evidence"),
+        ("result.json", '"differing_decisions": 0', '"differing_decisions": 4'),
     ],
 )
 def test_an_edit_fails_though_it_was_signed_afresh(built, name, old, new):
     folder = Path(shutil.copytree(built["audit"]["path"], "lineage"))
     text = (folder / name).read_text().replace('"after": 1.', '"after": 0.')
     (folder / name).write_text(text.replace(old, new, 1))
+    result = json.loads((folder / "result.json").read_text())
+    (folder / "result.json").write_text(
+        json.dumps({**result, "protocol_sha256": file_digest(folder / "protocol.json")})
+    )
     write_record(folder, "lineage", {"verdict": "pass", "target": "a lineage"})
     assert old in text and vouchrl("verify", folder)[0] == 1
 

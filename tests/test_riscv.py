@@ -91,7 +91,7 @@ def test_traps(words):
 def test_only_a_working_patch_is_paid(split, shifted):
     for seed in range(60):
         task = tasks.task(seed, split, shifted=shifted)
-        assert task == tasks.task(seed, split, shifted=shifted) == tasks.Task.from_json(task.as_json())
+        assert task == tasks.task(seed, split, shifted=shifted)
         assert (task.reward(task.solution), task.reward(Action(0, 0)), len(task.window) <= 256) == (1, -1, True)
         assert task.reward(NO_EDIT) == (1 if task.solution == NO_EDIT else -1)
         assert task.family == "negation" or (task.solution != NO_EDIT) == (task.family == "simple")
@@ -100,7 +100,10 @@ def test_only_a_working_patch_is_paid(split, shifted):
 def test_held_out_registers_and_phrasings_are_never_trained_on():
     def registers(task):
         for word in (int.from_bytes(task.window[at : at + 4], "little") for at in range(0, len(task.window), 4)):
-            yield from (word >> shift & 31 for shift in {0x33: (7, 15, 20), 0x13: (7, 15)}.get(word & 127, (7,)))
+            yield from (
+                word >> shift & 31
+                for shift in {0x33: (7, 15, 20), 0x13: (7, 15), 0x23: (20,), 0x63: (15, 20)}.get(word & 127, (7,))
+            )
 
     def plain(task):
         return " ".join(re.findall("[a-z]+", task.command.lower()))

@@ -29,7 +29,8 @@ def _describe_build(result: Result) -> str:
 
 
 def _describe_lineage(result: Result) -> str:
-    lines = [f"{result['verdict']}: {result['steps']} generations in {result['seconds']:.0f} s. {result['note']}"]
+    count = f"{result['steps']} generation{'s' * (result['steps'] != 1)}"
+    lines = [f"{result['verdict']}: {count} in {result['seconds']:.0f} s. {result['note']}"]
     lines += [_success_line(end, held) for end, held in result["held_out"].items()]
     lines.append(f"  {'constant:':<13}{result['success']['constant']:.1%}")
     lines.append(f"  {'rewards:':<13}" + ", ".join(f"{count} {sign}" for sign, count in result["rewards"].items()))

@@ -23,11 +23,6 @@ from vouchrl.riscv.tasks import held_out
 POLICY, CHECKPOINT = "policy", "checkpoint.bin"
 
 _SECONDS, _SECONDS_A_STEP = 100.0, 0.25
-_NOTES = {
-    "audit": "This schedule tests the mechanism, and is no evidence of learning.",
-    "on-policy": "The executable chose its own actions, on tasks that the first generation is poor at.",
-    "shuffled": "This is a control: each reward was that of an earlier step, drawn at random.",
-}
 
 
 @contextlib.contextmanager
@@ -49,7 +44,8 @@ def _load(checkpoint: StrPath | None) -> blob.Weights | None:
         return None
     path = Path(checkpoint)
     if path.is_dir():
-        path /= CHECKPOINT if not (path / file_name(0)).exists() else file_name(0)
+        generations = sorted(path.glob("policy-*"), key=lambda file: (len(file.name), file.name))
+        path = generations[-1] if generations else path / CHECKPOINT
     return blob.unpack(blob.read_file(path), path)
 
 
@@ -128,7 +124,7 @@ def lineage(
         first = file_digest(staged / file_name(0))
         descent = Descent(staged, protocol, Budget(max_wall_s, max_memory_mib, time.monotonic()))
         descent.run(findings)
-        result: dict[str, Any] = {"target": f"a lineage ({mode})", "mode": mode, "seed": seed, "note": _NOTES[mode]}
+        result = protocol.about()
         result |= {
             "first_sha256": first,
             "protocol_sha256": hashlib.sha256(frozen).hexdigest(),

@@ -25,7 +25,10 @@ def compile_code(flags: Sequence[str] | None = None) -> bytes:
     """The program without its weights. It is static, where the system has a static C library."""
     names = ("BLOB_FORMAT", "CODE_NORM", "MOST_CHANGE", "MOST_WEIGHT", "CERTAIN", "TIE")
     definitions = [f"-D{name}={value}" for name, value in (blob.SIZES | {n: getattr(blob, n) for n in names}).items()]
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise InputError(f"CC cannot be split into words: {error}") from error
     with tempfile.TemporaryDirectory() as scratch:
         for chosen in [(*_FLAGS, *_STATIC), _FLAGS] if flags is None else [flags]:
             command = [*compiler, *chosen, *definitions, str(SOURCE), "-o", f"{scratch}/policy", "-lm"]
@@ -33,9 +36,9 @@ def compile_code(flags: Sequence[str] | None = None) -> bytes:
                 done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
             except (OSError, subprocess.TimeoutExpired) as error:
                 raise InputError(f"cannot run the C compiler {compiler[0]}; install one, or name it in CC") from error
-            if not done.returncode:
+            if not done.returncode and Path(scratch, "policy").is_file():
                 return Path(scratch, "policy").read_bytes()
-    raise Fault(f"{compiler[0]} cannot compile the policy: {one_line(done.stderr)}")
+    raise Fault(f"{compiler[0]} cannot compile the policy: {one_line(done.stderr or 'it wrote nothing')}")
 
 
 def pack(code: bytes, weights: blob.Weights, path: Path) -> None:

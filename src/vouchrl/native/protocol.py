@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vouchrl.core.errors import InputError, require_format, require_positive
+from vouchrl.core.errors import CheckFailed, InputError, require_format
 from vouchrl.core.seeds import derive_seed
+from vouchrl.evidence.canonical import canonical
 from vouchrl.native import blob
 from vouchrl.riscv import tasks
 from vouchrl.riscv.tasks import NO_EDIT, Action, Task
@@ -22,6 +23,11 @@ HELD_OUT = 128
 WEIGHTS_ATOL, WEIGHTS_RTOL, LOG_PROBABILITY_ATOL = 2e-6, 3e-5, 2e-4
 
 Mode = Literal["audit", "on-policy", "shuffled"]
+NOTES = {
+    "audit": "This schedule tests the mechanism, and is no evidence of learning.",
+    "on-policy": "The executable chose its own actions, on tasks that the first generation is poor at.",
+    "shuffled": "This is a control: each reward was that of an earlier step, drawn at random.",
+}
 
 # The audit's moves, each with the family of its task and its action, where that is fixed.
 _CYCLE: list[tuple[str | None, Action | None]] = [
@@ -31,6 +37,7 @@ _CYCLE: list[tuple[str | None, Action | None]] = [
     (None, Action(0, 0)),
 ]
 _BASELINE_STEPS = 50
+_MOST_RATE = 1000
 _ALL_KEPT_UP_TO, _KEPT_EVERY = 100, 100
 
 
@@ -51,7 +58,8 @@ class Protocol:
     def make(cls, mode: Mode, seed: int, steps: int | None, rate: float | None) -> "Protocol":
         steps = (AUDIT_STEPS if mode == "audit" else LEARNING_STEPS) if steps is None else steps
         rate = (AUDIT_RATE if mode == "audit" else LEARNING_RATE) if rate is None else rate
-        require_positive(rate=rate)
+        if not 0 < rate <= _MOST_RATE:
+            raise InputError(f"--rate must be above 0, and {_MOST_RATE} at most")
         if not len(_CYCLE) < steps <= MOST_STEPS:
             raise InputError(f"--steps must be from {len(_CYCLE) + 1} to {MOST_STEPS:,}")
         shifted = mode != "audit"
@@ -72,9 +80,21 @@ class Protocol:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Protocol":
+        """It must be the one that its seed gives, so a change to the tasks needs a new format."""
         require_format(PROTOCOL, stored["format"], PROTOCOL_FORMAT)
-        cases = ([Task.from_json(task) for task in stored[key]] for key in ("contexts", "held_out"))
-        return cls(stored["mode"], stored["seed"], float(stored["rate"]), next(cases), next(cases))
+        protocol = cls.make(stored["mode"], stored["seed"], len(stored["contexts"]), stored["rate"])
+        if stored["mode"] not in NOTES or canonical(protocol.as_json()) != canonical(stored):
+            raise CheckFailed("the protocol is not the one that its seed gives")
+        return protocol
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "target": f"a lineage ({self.mode})",
+            "mode": self.mode,
+            "seed": self.seed,
+            "note": NOTES[self.mode],
+            "atol": WEIGHTS_ATOL,
+        }
 
     def fixed_action(self, generation: int) -> Action | None:
         """That of the step which makes `generation`, or None where the parent chooses."""

@@ -56,6 +56,7 @@ def _of_lineages(summaries: list[Summary]) -> list[Chart]:
     for run, summary in enumerate(summaries):
         if steps := summary.generations:
             errors.append(Series(run, [(step["generation"], step["weight_error"]) for step in steps]))
+            errors.append(Series(run, [(end, summary.result["atol"]) for end in (0, len(steps))], "baseline"))
             successes += _held_out(run, summary.result["success"], len(steps))
             won = [step["earned"] > 0 for step in steps] if summary.result["mode"] != "audit" else []
             recent = range(min(_RECENT, len(won)) or 1, len(won) + 1)
@@ -65,6 +66,6 @@ def _of_lineages(summaries: list[Summary]) -> list[Chart]:
     if not errors:
         return []
     return [
-        chart("Error", "The largest difference from PyTorch's weights.", errors, by=by),
+        chart("Error", "The largest difference from PyTorch's weights. Dashes: the least tolerance.", errors, by=by),
         chart("Success", note, successes, (0, 1), by),
     ]

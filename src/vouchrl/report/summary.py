@@ -40,6 +40,9 @@ _ABOUT_A_RESULT = (
     "environment",
     "protocol_sha256",
     "rewards",
+    "success",
+    "max_weight_error",
+    "max_log_probability_error",
 )
 
 

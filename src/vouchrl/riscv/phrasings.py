@@ -5,9 +5,9 @@ import re
 
 # For each operation, ways to say it as a verb, a noun and a gerund.
 WORDS = {
-    "add": (["add", "sum"], ["sum", "addition", "total"], ["adding", "summing"]),
-    "sub": (["subtract", "sub", "deduct"], ["difference", "subtraction"], ["subtracting", "deducting"]),
-    "mul": (["multiply", "mul"], ["product", "multiplication"], ["multiplying"]),
+    "add": (["add", "sum", "plus"], ["sum", "addition", "total"], ["adding", "summing"]),
+    "sub": (["subtract", "sub", "deduct", "minus"], ["difference", "subtraction"], ["subtracting", "deducting"]),
+    "mul": (["multiply", "mul", "times"], ["product", "multiplication"], ["multiplying"]),
     "div": (["divide", "div"], ["quotient", "division"], ["dividing"]),
     "rem": (["take the remainder", "mod", "rem"], ["remainder", "modulo", "modulus"], ["taking the remainder"]),
     "xor": (["xor", "take the exclusive or"], ["xor", "exclusive or", "bitwise xor"], ["xoring", "using xor"]),
@@ -39,15 +39,17 @@ _FORBID = _each(
 )
 _SWAP = _each(
     """replace the <N> with <n> | change <V> to <v> | turn the <N> into a <n> | switch from <G> to <g>
-    | swap <N> for <n>"""
+    | swap the <N> for <n>"""
 )
 _KEEP = _each(
     """leave it alone | leave the code as it is | do not change anything | don't touch it | keep it unchanged
     | no changes | make no edit | keep the program the same | do nothing | never modify this function
     | do not patch the bytes | it must stay untouched | preserve the code | leave this unchanged | keep as is
     | do not edit | no patch | no fix is required | there is no need to change it | it is correct already
-    | nothing needs an edit | edit nothing | fix nothing"""
+    | nothing needs an edit | edit nothing | fix nothing
+    | make no edits | no modifications | looks good | this | please |"""
 )
+"""Its last few name no operation, and so ask for none."""
 _JOINS = [", ", ", ", "; ", ". ", " ", " and ", ", but ", ": ", " - "]
 _OPENINGS = ["", "", "", "", "please ", "now ", "ok, ", "you should ", "just ", "for this one, ", "here, "]
 _CLOSINGS = ["", "", "", ".", ".", "!", " please", " now", " here", ", thanks"]

@@ -3,7 +3,7 @@
 import math
 import operator
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vouchrl.core.errors import InputError
 from vouchrl.core.seeds import derive_seed
 from vouchrl.riscv import machine, phrasings
-from vouchrl.riscv.machine import A0, A1, MASK, RA, ZERO
+from vouchrl.riscv.machine import A0, A1, MASK, RA, SP, ZERO
 
 WINDOW = 256
 FAMILIES = ("simple", "already_correct", "negation", "keep")
@@ -71,13 +71,6 @@ class Task:
     def as_json(self) -> dict[str, Any]:
         return {**vars(self), "window": self.window.hex()}
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Task":
-        window, inputs = bytes.fromhex(stored["window"]), tuple((a, b) for a, b in stored["inputs"])
-        if len(window) > WINDOW or len(inputs) != _INPUTS:
-            raise ValueError("not a task")
-        return cls(**{**stored, "window": window, "inputs": inputs, "solution": Action(*stored["solution"])})
-
 
 def _register_form(operation: str, rd: int, rs1: int, rs2: int) -> bytes:
     funct7, funct3, _ = OPERATIONS[operation]
@@ -89,8 +82,15 @@ def _immediate_form(rd: int, rs1: int, funct3: int = 0, immediate: int = 0, opco
 
 
 def _filler(free: list[int], rng: random.Random) -> bytes:
-    """An instruction that changes only a register that nothing reads."""
-    rd, rs1, kind = rng.choice([ZERO, *free, *free]), rng.choice([ZERO, A0, A1, *free]), rng.randrange(10)
+    """An instruction that changes only what nothing reads: a spare register, or the stack."""
+    rd, rs1, kind = rng.choice([ZERO, *free, *free]), rng.choice([ZERO, A0, A1, *free]), rng.randrange(14)
+    below, width = -4 * rng.randint(1, 64) & 0xFFF, rng.choice([0, 1, 2, 2])
+    if kind == 13:  # a branch to the next instruction
+        return _immediate_form(4, rs1, rng.choice([0, 1, 4, 5, 6, 7]), rng.choice(free), 0x63)
+    if kind == 12:
+        return _immediate_form(rd, SP, width, below, 0x03)
+    if kind > 9:
+        return _immediate_form(below & 31, SP, width, below & 0xFE0 | rs1, 0x23)
     if kind > 7:
         return _immediate_form(rd, rs1, rng.randrange(8), rng.getrandbits(12), rng.choice([0x37, 0x17]))
     immediate = rng.getrandbits(5) if kind in (1, 5) else rng.choice([0, 1, 4, rng.getrandbits(12)])

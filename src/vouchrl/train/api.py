@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import InputError
+from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import LOCK, require_folder_for
 from vouchrl.evidence.record import require_signing
@@ -19,6 +20,9 @@ DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None) -> tuple[Recipe, Path]:
     """The recipe and its folder. It is read before torch is imported, so that a slip is reported at once."""
     recipe = read_recipe(Path(path), overrides, gym_url)
+    for key in ("deepspeed", "fsdp_config"):  # so that a run is bound to what they say, and not to where they are
+        if isinstance(name := recipe.grpo.get(key), str) and not name.lstrip().startswith("{"):
+            [recipe.grpo[key]] = read_table(Path(path).parent / name)[:1]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     require_supported()
     return recipe, Path(path).absolute().parent

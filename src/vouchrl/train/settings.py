@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import typing
 from typing import Any
 
@@ -31,6 +32,7 @@ _POSITIVE = (
     "steps_per_generation", "temperature", "top_p",
 )  # fmt: skip
 _NOT_NEGATIVE = ("beta", "learning_rate", "min_p", "seed", "weight_decay")
+_MISANNOTATED = {"fsdp": bool | str | list[str]}
 _AT_MOST = {"min_p": 1, "top_p": 1, "seed": 2**32 - 1}
 
 
@@ -53,7 +55,12 @@ def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
         values |= {"save_strategy": "steps", "save_steps": 2**62}
     if recipe.revision is not None:
         values["model_init_kwargs"] = {**values.get("model_init_kwargs", {}), "revision": recipe.revision}
-    return _build("grpo", GRPOConfig, values)
+    args = _build("grpo", GRPOConfig, values)
+    if "RANK" in os.environ and (launched := os.environ.get("WORLD_SIZE", "1")) != str(args.world_size):
+        raise InputError(
+            f"{launched} ranks were launched, but accelerate joins {args.world_size}; without a GPU, keep grpo.use_cpu"
+        )
+    return args
 
 
 def lora_config(recipe: Recipe) -> Any:
@@ -97,6 +104,7 @@ def _check_table(table: str, given: dict[str, Any], config: type) -> None:
         kinds |= {name: kind for name, kind in typing.get_type_hints(config).items() if name in kinds}
     except NameError:  # an annotation names a class that is imported only for type checkers
         kinds = {name: Any if isinstance(kind, str) else kind for name, kind in kinds.items()}
+    kinds |= {name: kind for name, kind in _MISANNOTATED.items() if name in kinds}
     for key, value in given.items():
         if key not in kinds:
             raise InputError(f"unknown key '{table}.{key}'{nearest(key, kinds)}")

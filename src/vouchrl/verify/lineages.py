@@ -16,6 +16,8 @@ from vouchrl.native.protocol import (
     HEADS,
     LOG_PROBABILITY_ATOL,
     PROTOCOL,
+    WEIGHTS_ATOL,
+    WEIGHTS_RTOL,
     Protocol,
     change_outside_heads,
     file_name,
@@ -53,6 +55,7 @@ class _Lineage:
         weights = blob.unpack(first, file_name(0))
         if hashlib.sha256(first).hexdigest() != self.result["first_sha256"] or not first.endswith(self._heads_of(0)):
             raise CheckFailed("it is not the executable that was built")
+        self._reference = blob.heads_of(first)
         for generation, step in enumerate(self.steps, 1):
             self.generation, child = generation, first[: -blob.HEADS_SIZE] + self._heads_of(generation)
             if self.protocol.keeps(generation) or file_name(generation) in self._record.files:
@@ -63,6 +66,11 @@ class _Lineage:
                 raise CheckFailed("it is not the executable that was recorded")
             self._check_step(weights, generation, step)
         self.generation = None
+        # A lineage that failed may hold the child that it stopped at.
+        names = {file_name(number) for number in range(len(self.steps) + 1 + (self.result["verdict"] != "pass"))}
+        stray = {name for name in self._record.files if name.startswith("policy-")} - names
+        if stray or len(self._heads) != (len(self.steps) + 1) * blob.HEADS_SIZE:
+            raise CheckFailed("it holds generations past its last step")
         self._check_result(weights)
 
     def _check_step(self, weights: blob.Weights, generation: int, step: dict[str, Any]) -> None:
@@ -72,27 +80,37 @@ class _Lineage:
             self._heads_of(generation),
             protocol.contexts[generation - 1],
         )
-        view = View(weights, blob.heads_of(parent), task)
+        view = View(weights, self._reference, task)
         scheduled = protocol.fixed_action(generation) or (view.decision().raw if protocol.mode == "audit" else action)
         if action != scheduled or not (0 <= action.position <= WINDOW and 0 <= action.byte < 256):
             raise CheckFailed("its action is not the protocol's")
         self._earned.append(task.reward(action))
         if (step["earned"], step["reward"]) != (self._earned[-1], protocol.reward_to_give(self._earned)):
             raise CheckFailed("its reward is not what its action earned")
-        error, agrees = weight_error(blob.heads_of(child), view.heads_after(action, step["reward"] * protocol.rate))
+        self._reference = view.heads_after(action, step["reward"] * protocol.rate).astype("f4")  # it is never reset
+        error, agrees = weight_error(blob.heads_of(child), self._reference)
         if not agrees or (step["reward"] == 0 and child != parent):
-            raise CheckFailed(f"its heads are up to {error:.2g} from one gradient step on its parent's")
+            raise CheckFailed(f"its heads are up to {error:.2g} from where the gradient steps lead")
         if not abs(view.log_probability(action) - step["log_probability"]) <= LOG_PROBABILITY_ATOL:
             raise CheckFailed("its parent does not give the recorded log-probability")
 
+    def _passes(self) -> bool:
+        result, ends = self.result, self.result["held_out"].values()
+        gaps = [result["max_log_probability_error"], *(held["max_probability_error"] for held in ends)]
+        return (
+            (len(self.steps), len(ends)) == (len(self.protocol.contexts), 2)
+            and (self.protocol.mode != "audit" or all(result["rewards"].values()))
+            and result["max_weight_error"] <= WEIGHTS_ATOL + WEIGHTS_RTOL * blob.MOST_WEIGHT
+            and max(gaps) <= LOG_PROBABILITY_ATOL
+            and not (result["problems"] or result["undecided"] or any(held["differing_decisions"] for held in ends))
+        )
+
     def _check_result(self, weights: blob.Weights) -> None:
-        result, cases, found = self.result, self.protocol.held_out, totals(self.steps)
-        is_whole = len(self.steps) == len(self.protocol.contexts) and len(result["held_out"]) == 2
-        has_signs = self.protocol.mode != "audit" or all(found["rewards"].values())
-        if any(result[key] != value for key, value in found.items()) or result["mode"] != self.protocol.mode:
-            raise CheckFailed("the result's totals are not those of its steps")
+        result, cases, found = self.result, self.protocol.held_out, totals(self.steps) | self.protocol.about()
+        if any(result[key] != value for key, value in found.items()) or result["held_out"].keys() - {"before", "after"}:
+            raise CheckFailed("the result is not that of its protocol and its steps")
         if result["verdict"] != self._record.predicate["verdict"] or (
-            result["verdict"] == "pass" and not (is_whole and has_signs)
+            result["verdict"] == "pass" and not self._passes()
         ):
             raise CheckFailed("its verdict does not follow from its steps")
         scores = {"before": None, "after": None, "constant": best_constant(cases)}
@@ -100,7 +118,7 @@ class _Lineage:
             heads = blob.heads_of(self._heads_of(0 if end == "before" else len(self.steps)))
             again = success(cases, [View(weights, heads, task).decision() for task in cases])
             scores[end] = again["overall"]
-            if any(held[key] != again[key] for key in ("overall", "raw", "families")):
+            if any(held[key] != again[key] for key in again):
                 raise CheckFailed(f"its held-out success {end} does not follow from the weights")
         if result["success"] != scores:
             raise CheckFailed("its success does not follow from the weights")
@@ -119,7 +137,9 @@ def check_lineage(record: Record, findings: Findings) -> None:
         cause = str(error) if isinstance(error, VouchError) else f"it is malformed ({described(error)})"
         findings.problem(cause if generation is None else f"generation {generation}: {cause}", generation)
     else:
-        findings.checked.append(f"{len(lineage.steps)} generations, each one gradient step on its parent's heads")
+        findings.checked.append("every generation, against one reference in NumPy")
+        verdict, planned = lineage.result["verdict"], len(lineage.protocol.contexts)
+        findings.checked.append(f"its own verdict is {verdict}, after {len(lineage.steps)} of {planned} steps")
         findings.checked.append("their rewards, and held-out success, by running the patched code")
         findings.not_checked.append("what the executables' code does, since none was run, and who wrote each child")
         if lineage.protocol.mode != "audit":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, set_seed
+from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import create_model_from_path
 
 from vouchrl.core.episode import Environment
@@ -23,7 +24,7 @@ from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.runs.layout import PLAN_FORMAT
 from vouchrl.train.chat import Chat
 from vouchrl.train.fast.support import Obstacles
-from vouchrl.train.models import generation_settings
+from vouchrl.train.models import generation_settings, is_sharded
 from vouchrl.train.pretrained import Pretrained, find_model
 from vouchrl.train.recipe import Recipe, Urls
 from vouchrl.train.recipe_trainer import RecipeTrainer
@@ -105,7 +106,7 @@ class Setup:
     def trainer(self) -> RecipeTrainer:
         """Load the weights."""
         options = {"trust_remote_code": self.args.trust_remote_code, **(self.args.model_init_kwargs or {})}
-        if self.args.world_size > 1:
+        if self.args.world_size > 1 or is_sharded(self.args):
             options["device_map"] = None
         args = copy.copy(self.args)
         set_seed(args.seed)
@@ -143,7 +144,8 @@ def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, t
         lora = None
     if lora is not None:
         lora.revision = revision
-    _check_architecture(recipe.model, model, lora, args.trust_remote_code)
+    if not is_deepspeed_zero3_enabled():  # it shards each model as it is built, which needs real weights
+        _check_architecture(recipe.model, model, lora, args.trust_remote_code)
     own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
     with ExitStack() as stack:
         environment = open_environment(recipe.env, folder, gym_url, stack)

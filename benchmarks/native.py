@@ -15,30 +15,34 @@ from vouchrl.native.model import Reference
 from vouchrl.riscv import tasks
 
 
-def speed(folder: Path, policy: Path, rounds: int = 500) -> None:
+def speed(folder: Path, policy: Path, turn: int, rounds: int = 500) -> None:
+    """The arms take turns of `turn` steps. PyTorch gets one more before each turn, to warm it, and native none."""
     weights = blob.unpack(policy.read_bytes(), policy)
     references = {f"PyTorch, {dtype}": Reference(weights, dtype) for dtype in (torch.float32, torch.float64)}
     times = {name: [] for name in ["native", *references]}
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-    for number in range(rounds):
-        task, child = tasks.task(number), folder / f"child-{number}"
-        (folder / "window").write_bytes(task.window)
-        words = [policy, "--feedback", task.command, folder / "window", *task.solution, 1, 0.03, "-o", child]
-        start = time.perf_counter()
-        status = os.waitpid(os.posix_spawn(policy, list(map(str, words)), {}, file_actions=quiet), 0)[1]
-        times["native"].append(time.perf_counter() - start)
-        assert status == 0
-        if number:
-            policy.unlink()
-        policy = child
-        for name, reference in references.items():
-            reference.step(task, task.solution, 0, 0.03)  # so that the caches are warm for the timed one
+    for first in range(0, rounds, turn):
+        batch = {number: tasks.task(number) for number in range(first, first + turn)}
+        for number, task in batch.items():
+            child = folder / f"child-{turn}-{number}"
+            (folder / "window").write_bytes(task.window)
+            words = [policy, "--feedback", task.command, folder / "window", *task.solution, 1, 0.03, "-o", child]
             start = time.perf_counter()
-            reference.step(task, task.solution, 1, 0.03)
-            times[name].append(time.perf_counter() - start)
-    for name, seconds in times.items():
-        median = statistics.median(seconds)
-        print(f"{name}: {1000 * median:.2f} ms, {median / statistics.median(times['native']):.2f} of native")
+            status = os.waitpid(os.posix_spawn(policy, list(map(str, words)), {}, file_actions=quiet), 0)[1]
+            times["native"].append(time.perf_counter() - start)
+            assert status == 0
+            if number:
+                policy.unlink()
+            policy = child
+        for name, reference in references.items():
+            reference.step(task, task.solution, 0, 0.03)
+            for task in batch.values():
+                start = time.perf_counter()
+                reference.step(task, task.solution, 1, 0.03)
+                times[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    figures = (f"{name} {1000 * median:.2f} ms ({median / medians['native']:.2f}x)" for name, median in medians.items())
+    print(f"turns of {turn}: {'; '.join(figures)}")
 
 
 def learning(folder: Path) -> None:
@@ -61,6 +65,6 @@ if __name__ == "__main__":
         if arguments.learning:
             learning(Path(scratch))
         else:
-            speed(
-                Path(scratch), Path(native.build(Path(scratch, "build"), checkpoint=arguments.checkpoint)["executable"])
-            )
+            build = native.build(Path(scratch, "build"), checkpoint=arguments.checkpoint)
+            for turn in (1, 25):
+                speed(Path(scratch), Path(build["executable"]), turn)

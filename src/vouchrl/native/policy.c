@@ -165,7 +165,7 @@ static void read_word(struct view *view, double *state, uint32_t hash) {
     affine(recurrent, 3 * TEXT, encoder->gru_state_bias, state, TEXT, encoder->gru_state);
     for (int i = 0; i < TEXT; i++) {
         double reset = logistic(input[i] + recurrent[i]), update = logistic(input[TEXT + i] + recurrent[TEXT + i]);
-        double fresh = tanh(input[2 * TEXT + i] + reset * recurrent[2 * TEXT + i]);
+        double fresh = 2 * logistic(2 * (input[2 * TEXT + i] + reset * recurrent[2 * TEXT + i])) - 1; /* tanh */
         state[i] = (1 - update) * fresh + update * state[i];
         if (!(state[i] <= view->text[i])) view->text[i] = state[i];
     }
@@ -343,6 +343,7 @@ static void write_child(const char *path, const struct heads *heads) {
     signal(SIGXFSZ, SIG_IGN);
     int file = mkstemp(partial);
     if (file < 0) refuse_with_cause(BAD_INPUT, "cannot write CHILD");
+    (void)!fallocate(file, 0, 0, (off_t)self_size); /* only for speed */
     mode_t mask = umask(0);
     int failed = write_all(file, self, self_size - sizeof *heads) || write_all(file, heads, sizeof *heads) ||
                  fchmod(file, 0777 & ~mask) || close(file);

@@ -48,6 +48,7 @@ def runs(tmp_path_factory, server):
             data.read_text().replace("per_device_train_batch_size = 8\n", "").replace("max_steps = 2", SETTINGS)
         )
         Path("project/ranks.py").write_text(GRADERS)
+        Path("project/one_sided.py").write_text("import os\nscore = {'0': print}[os.environ['RANK']]")
         assert twins.on_two_ranks(Path(__file__).with_name("two_ranks.py"), data, remote, check=False).returncode
     return folder
 
@@ -88,6 +89,7 @@ def test_held_out_scores_are_those_of_one_process(facts):
 def test_a_fault_on_one_rank_is_every_ranks(facts):
     assert facts[0]["faulty"] == facts[1]["faulty"] and facts[0]["faulty"]["exit_code"] == 3
     assert facts[0]["faulty"]["error"].startswith("rank 1: grader fails_on_one returned nan")
+    assert facts[0]["unloadable"]["exit_code"] == 2 and "rank 1: cannot load" in facts[0]["unloadable"]["error"]
     assert vouchrl("verify", "faulty")[0] == 0 and sealed.events("faulty", "fault")[-1]["fatal"]
     assert ["a blip" in event["message"] for event in sealed.events("retried", "fault")] == [True]
 

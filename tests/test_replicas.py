@@ -75,6 +75,12 @@ def test_a_lost_replica_comes_back_once_it_is_alike(server, monkeypatch):
     assert len(looks) == 2
 
 
+def test_a_lost_replica_is_tried_at_once_when_the_last_one_fails(server, nowhere):
+    servers = Replicas([Endpoint(f"{server}/say"), Endpoint(nowhere)], 64)
+    servers.lose(servers.endpoints[0], Fault("restarting"))
+    assert admitted(servers, 2) == {"say": 2} and servers.live() == servers.endpoints[:1]
+
+
 def test_replicas_must_match_and_one_may_be_down(server, nowhere, no_pauses):
     def plan(*urls):
         return vouchrl(

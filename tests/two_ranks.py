@@ -48,6 +48,7 @@ run("stopped")
 files.file_digest = plain
 run("faulty", settings={"env.reward": "ranks.py:fails_on_one", "env.retries": 0})
 run("retried", settings={"env.reward": "ranks.py:fails_once_on_one", "grpo.max_steps": 1})
+run("unloadable", settings={"env.reward": "one_sided.py:score"})
 run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})
 run("sparse", server, {"env.reset": {"turns": 2, "rewards": [None, 1.0]}, "grpo.per_device_train_batch_size": 2})
 EnvironmentTrainer._generate_with_trl = collective

@@ -22,6 +22,7 @@ from vouchrl.core.errors import InputError, require_positive
 from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.envs.data import require_columns
+from vouchrl.evidence.canonical import rows_digest
 from vouchrl.evidence.files import new_folder
 from vouchrl.evidence.findings import verdict_of
 from vouchrl.evidence.record import require_signing
@@ -79,8 +80,8 @@ def audit_grader(
         require_columns(opened, rows[0], str(data))
         paired = [(case, inputs.case_task(case, rows, column, opened, Path(cases or ""))) for case in own]
         terms: dict[str, Any] = {
-            "data": inputs.rows_sha256(rows),
-            "cases": inputs.rows_sha256([vars(case) for case in own]),
+            "data": rows_digest(rows),
+            "cases": rows_digest([vars(case) for case in own]),
         }
         terms |= {"weights": weights, "answer_column": column, "answer_format": answer_format}
         standing = registration.check(terms, thresholds, beside=Path(cases or data))
@@ -135,7 +136,7 @@ def ceiling_test(
         opened = inputs.open_graders(specs, stack, timeout, memory_mib)
         own = read_cases(Path(cases), inputs.expected_columns(opened, None))
         paired = [(case, inputs.case_task(case, [], None, opened, Path(cases))) for case in own]
-        terms = {"cases": inputs.rows_sha256([vars(case) for case in own]), "accept_at": accept_at, "weights": weights}
+        terms = {"cases": rows_digest([vars(case) for case in own]), "accept_at": accept_at, "weights": weights}
         standing = registration.check(terms, thresholds, beside=Path(cases))
         if registration.is_all_that_is_asked:
             return standing

@@ -12,7 +12,6 @@ from vouchrl.core.errors import InputError, nearest
 from vouchrl.core.prompts import as_text, is_messages
 from vouchrl.core.tables import Row
 from vouchrl.envs.data import ANSWER_COLUMNS, TRL_KEYWORDS, prompt_cell, require_columns
-from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.files import file_digest
 from vouchrl.grading.process import Grader, ProcessGrader, parse_spec
 from vouchrl.report.page import load_templates
@@ -81,10 +80,6 @@ def case_task(case: Case, rows: list[Row], column: str | None, graders: Sequence
     }
     require_columns(graders, row, where)
     return task_of(number, row, column)
-
-
-def rows_sha256(rows: Sequence[Any]) -> str:
-    return digest([digest(plain(row)) for row in rows])
 
 
 def provenance(graders: Sequence[ProcessGrader]) -> list[dict[str, Any]]:

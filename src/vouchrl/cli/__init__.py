@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vouchrl import __version__
-from vouchrl.cli import auditing, evidence, lean, native, probing, serving, training, triage
+from vouchrl.cli import auditing, evidence, install, lean, native, probing, serving, training, triage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(training.demo)
@@ -25,6 +25,7 @@ app.command()(evidence.report)
 app.command()(evidence.export)
 app.command()(evidence.key)
 app.command()(serving.serve)
+app.command()(install.doctor)
 
 
 def _print_version(wanted: bool) -> None:

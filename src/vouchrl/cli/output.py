@@ -34,6 +34,8 @@ def _chatter_on_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("vouchrl"), _Notices()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if launched_rank() == 0 else logging.ERROR)
+    if "WORLD_SIZE" in os.environ:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # each rank would repeat its warnings
     if launched_rank():
         warnings.simplefilter("ignore")
     logger.propagate = False

@@ -1,7 +1,6 @@
 """Our errors. Each carries the exit code that the command line gives for it."""
 
 import difflib
-import importlib.util
 from collections.abc import Iterable
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
@@ -78,10 +77,3 @@ def require_positive(**limits: float) -> None:
 def require_format(file: object, found: object, known: int) -> None:
     if found != known:
         raise NewerFormat(f"{file} has format {one_line(str(found), 20)}; a newer vouchrl is needed to read it")
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    """Refuse to go on unless `modules`, which the package's `extra` installs, are present."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise InputError(f"{module} is not installed; in a checkout of vouchrl, run: pip install '.[{extra}]'")

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vouchrl.core.errors import InputError, one_line, require_extra
-from vouchrl.core.text import check_size, read_text
+from vouchrl.core.errors import InputError, one_line
+from vouchrl.core.extras import require_extra
+from vouchrl.core.text import MOST_DEPTH, check_size, is_too_deep, read_text
 
 Row = dict[str, Any]
 
@@ -19,6 +20,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # how far down a CSV file its header may be
+_TOO_DEEP = f"nested too deeply; the limit is {MOST_DEPTH} levels"
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte order marks
 
 
@@ -73,9 +75,10 @@ def _read_json(path: Path, text: str) -> list[Row]:
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
         except (RecursionError, ValueError) as error:
-            raise InputError(
-                f"{path}, line {_line(text, start)}: nested too deeply, or a number is too long"
-            ) from error
+            cause = _TOO_DEEP if isinstance(error, RecursionError) else "a number is too long"
+            raise InputError(f"{path}, line {_line(text, start)}: {cause}") from error
+        if text.count("{", start, place) + text.count("[", start, place) > MOST_DEPTH and is_too_deep(value):
+            raise InputError(f"{path}, line {_line(text, start)}: {_TOO_DEEP}")
         found = value if isinstance(value, list) else [value]
         if not all(isinstance(row, dict) for row in found):
             raise InputError(f"{path}, line {_line(text, start)}: each row must be a JSON object")

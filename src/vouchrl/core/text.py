@@ -3,11 +3,14 @@
 import codecs
 import os
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from vouchrl.core.errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+MOST_DEPTH = 64
+"""How deeply a user's data may be nested."""
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -27,6 +30,15 @@ def cut(text: str, most: int = 1000) -> str:
 def size_text(size: float) -> str:
     power = min(max(int(size * 1.001).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def is_too_deep(value: Any, most: int = MOST_DEPTH) -> bool:
+    level = [value]
+    for _ in range(most + 1):
+        if not (nested := [one for one in level if isinstance(one, dict | list)]):
+            return False
+        level = [inner for one in nested for inner in (one.values() if isinstance(one, dict) else one)]
+    return True
 
 
 def check_size(path: Path, limit: int) -> None:

@@ -5,8 +5,10 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
+
+from vouchrl.core.text import MOST_DEPTH, is_too_deep
 
 
 def canonical(value: Any) -> bytes:
@@ -16,6 +18,13 @@ def canonical(value: Any) -> bytes:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
+
+
+def rows_digest(rows: Iterable[Any]) -> str:
+    hasher = hashlib.sha256()
+    for row in rows:
+        hasher.update(canonical(plain(row)) + b"\n")
+    return hasher.hexdigest()
 
 
 def parse(data: bytes) -> dict[str, Any]:
@@ -30,6 +39,9 @@ def parse(data: bytes) -> dict[str, Any]:
         raise ValueError("nested too deeply") from error
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
+    # Twice a user's limit, since what they gave is stored some levels down. Most data has too few brackets to look at.
+    if data.count(b"{") + data.count(b"[") > 2 * MOST_DEPTH and is_too_deep(value, 2 * MOST_DEPTH):
+        raise ValueError("nested too deeply")
     return value
 
 

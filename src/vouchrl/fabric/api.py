@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vouchrl.core.errors import Fault, InputError, Stopped, require_extra
+from vouchrl.core.errors import Fault, InputError, Stopped
+from vouchrl.core.extras import require_extra
 from vouchrl.core.text import StrPath, check_size
 from vouchrl.core.version import VERSION
 from vouchrl.evidence import nonces

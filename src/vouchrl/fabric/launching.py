@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from vouchrl.core.errors import InputError, one_line, require_extra, require_positive
+from vouchrl.core.errors import InputError, one_line, require_positive
+from vouchrl.core.extras import require_extra
 from vouchrl.core.processes import descendants, kill_all
 from vouchrl.fabric.judging import Terms
 from vouchrl.fabric.logs import SIZE_LIMIT

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from vouchrl.core.errors import Fault, InputError, PermanentFault, VouchError, described, one_line, require_extra
+from vouchrl.core.errors import Fault, InputError, PermanentFault, VouchError, described, one_line
+from vouchrl.core.extras import require_extra
+from vouchrl.core.retry import DEFAULT_RETRIES, retrying
 from vouchrl.grading.process import ProcessGrader
 
 START_SECONDS = 300.0
@@ -23,7 +25,7 @@ _CONNECT_SECONDS = 10.0
 
 
 def _connected(address: str) -> Any:
-    require_extra("ray", "ray")
+    require_extra("ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -79,11 +81,12 @@ class RayWorkers:
         self._kind = self._ray.remote(_Host).options(num_cpus=cpus, scheduling_strategy="SPREAD")
         self._actors: set[Any] = set()
         self._idle = queue.SimpleQueue[tuple[Any, Any]]()
+        self._busy: set[Any] = set()
         self._is_closed = False
         for _ in range(size):
             self._start()
         try:
-            actor, self.about = self._take()
+            actor, self.about = retrying(self._take, DEFAULT_RETRIES)
         except BaseException:
             self.close()
             raise
@@ -102,10 +105,15 @@ class RayWorkers:
             self._start()
 
     def _take(self) -> tuple[Any, Any]:
-        try:
-            actor, about = self._idle.get(timeout=START_SECONDS)
-        except queue.Empty:
-            raise PermanentFault(f"Ray had no worker ready within {START_SECONDS:g} s; has it a free CPU?") from None
+        while True:
+            try:
+                actor, about = self._idle.get(timeout=START_SECONDS)
+                break
+            except queue.Empty:
+                if not self._busy:
+                    raise PermanentFault(
+                        f"Ray had no worker ready in {START_SECONDS:g} s; has it a free CPU?"
+                    ) from None
         if isinstance(about, InputError):
             self._idle.put((actor, about))
             raise InputError(f"on a Ray node: {about}")
@@ -119,11 +127,17 @@ class RayWorkers:
         if about != self.about:
             self._idle.put((actor, about))
             raise InputError(f"Ray's nodes differ: one has {one_line(str(about), 200)}")
+        self._busy.add(actor)
         try:
             result = self._ray.get(actor.call.remote(method, *arguments))
         except self._ray.exceptions.RayError as error:
             self._replace(actor)
-            raise Fault(f"a Ray worker was lost ({type(error).__name__})") from error
+            cause = (
+                described(error.cause) if isinstance(error, self._ray.exceptions.RayTaskError) else type(error).__name__
+            )
+            raise Fault(f"a Ray worker was lost ({cause})") from error
+        finally:
+            self._busy.remove(actor)
         self._idle.put((actor, about))
         if isinstance(result, VouchError):
             raise result

@@ -4,7 +4,7 @@ import itertools
 import math
 import queue
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Protocol, TypeVar
 
 from vouchrl.core.episode import Score
@@ -53,7 +53,10 @@ def in_threads(work: Callable[[T], R], shares: Sequence[T], threads: int) -> lis
     """The first error is raised at once. The shares that are under way end when their workers are closed."""
     pool = ThreadPoolExecutor(threads)
     try:
-        return list(pool.map(work, shares))
+        futures = [pool.submit(work, share) for share in shares]
+        for future in as_completed(futures):
+            future.result()
+        return [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

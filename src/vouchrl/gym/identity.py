@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from vouchrl.core.errors import Fault, InputError
 from vouchrl.core.retry import retrying
-from vouchrl.core.spreading import launched_rank
 from vouchrl.evidence.canonical import digest, plain
 from vouchrl.gym.client import Endpoint, ServerError
 from vouchrl.gym.remote import RemoteEnvironment
@@ -35,28 +35,34 @@ def identity(environment: RemoteEnvironment) -> dict[str, Any]:
     }
 
 
-def require_alike(environment: RemoteEnvironment) -> None:
-    """Refuse replicas that differ, now and when a lost one comes back. One that is down now counts as lost."""
+def require_alike(environment: RemoteEnvironment, once: Callable[[Callable[[], Any]], Any]) -> None:
+    """Refuse replicas that differ, now and when a lost one comes back. One that is down now counts as lost.
+
+    `once` does some work on one rank, and gives all its result.
+    """
     replicas, rules = environment.replicas, dataclasses.replace(environment.rules, retries=0)
     if len(replicas.endpoints) == 1:
         return
-    first = environment.endpoint
 
-    @functools.cache
-    def expected() -> dict[str, Any]:
-        return identity(RemoteEnvironment(environment.endpoint, environment.rules))
-
-    def check(endpoint: Endpoint) -> None:
+    def check(expected: dict[str, Any], endpoint: Endpoint) -> None:
         found = identity(RemoteEnvironment(endpoint, rules))
-        if differing := [name for name, value in expected().items() if found[name] != value]:
-            raise InputError(f"{endpoint} is no replica of {first}: its {differing[0]} is different")
+        if differing := [name for name, value in expected.items() if found[name] != value]:
+            raise InputError(f"{endpoint} is no replica of {environment.endpoint}: its {differing[0]} is different")
 
-    replicas.require_alike = check
-    for endpoint in replicas.live()[1:] if launched_rank() == 0 else []:  # it would cost ranks times replicas
-        try:
-            check(endpoint)
-        except Fault as fault:
-            replicas.lose(endpoint, fault)
+    def survey() -> tuple[dict[str, Any], list[str]]:
+        expected = identity(RemoteEnvironment(environment.endpoint, environment.rules))
+        for endpoint in replicas.live()[1:]:
+            try:
+                check(expected, endpoint)
+            except Fault as fault:
+                replicas.lose(endpoint, fault)
+        return expected, list(map(str, replicas.live()))
+
+    expected, checked = once(survey)
+    replicas.require_alike = functools.partial(check, expected)
+    for endpoint in replicas.live():
+        if str(endpoint) not in checked:
+            replicas.lose(endpoint, Fault(f"{endpoint} could not be checked"))
 
 
 def _trace(environment: RemoteEnvironment, seed: int) -> list[Any]:

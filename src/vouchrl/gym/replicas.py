@@ -56,20 +56,29 @@ class Replicas:
     def _usable(self) -> list[_Replica]:
         return [replica for replica in self._all if replica.lost_at is None]
 
-    def _look_for_lost(self) -> None:
-        def look(replica: _Replica) -> None:
-            try:
-                self.require_alike(replica.endpoint)
-            except VouchError:
-                replica.lost_at = time.monotonic()
-            else:
-                log.info("%s is back", replica.endpoint)
-                replica.lost_at = None
+    def _is_back(self, replica: _Replica) -> bool:
+        try:
+            self.require_alike(replica.endpoint)
+        except VouchError:
+            replica.lost_at = time.monotonic()
+            return False
+        log.info("%s is back", replica.endpoint)
+        replica.lost_at = None
+        return True
 
+    def _look_for_lost(self) -> None:
         for replica in self._all:
             if replica.lost_at is not None and time.monotonic() > replica.lost_at + REST_SECONDS:
                 replica.lost_at = math.inf
-                threading.Thread(target=look, args=[replica], daemon=True).start()  # it may take a timeout to fail
+                threading.Thread(target=self._is_back, args=[replica], daemon=True).start()  # it may take a timeout
+
+    def _open_anywhere(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
+        try:
+            return self._open(pool, wanted, self._usable())
+        except Fault:  # the last one has failed too, as in a rolling restart, so the others get no more rest
+            if not any(self._is_back(replica) for replica in self._all if replica.lost_at is not None):
+                raise
+        return self._open(pool, wanted, self._usable())
 
     def admit(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
         """As many sessions as there is room for, and at least one.
@@ -79,7 +88,7 @@ class Replicas:
         self._look_for_lost()
         timeout = self.endpoints[0].timeout
         deadline, pause = time.monotonic() + timeout, 0.05
-        while not (opened := self._open(pool, min(wanted, self._most), self._usable())):
+        while not (opened := self._open_anywhere(pool, min(wanted, self._most))):
             if time.monotonic() + pause > deadline:
                 raise Fault(f"{self} stayed full for {timeout:g} s (CAPACITY_REACHED)")
             time.sleep(pause)

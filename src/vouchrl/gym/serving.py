@@ -5,12 +5,13 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from vouchrl.core.errors import InputError, require_extra
+from vouchrl.core.errors import InputError
+from vouchrl.core.extras import require_extra
 
 
 def prepare_sdk() -> None:
     """Call before importing the SDK: it checks that the SDK is there, and stops its dependencies calling out."""
-    require_extra("serve", "openenv", "uvicorn")
+    require_extra("serve")
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from vouchrl.core.text import cut
 from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.files import waiting_for_lock
 from vouchrl.evidence.findings import verdict_of
+from vouchrl.grading.pool import in_threads
 from vouchrl.lean import known_good, measuring
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.pool import Verifier, free_mib
@@ -189,8 +189,7 @@ class CeilingRun:
                 why.append(known_good.why_not_compiling(verifier.launcher, code, seconds, verifier.memory_mib))
             return None if None in why else why[0] if why else "it has no theorem with a proof"
 
-        with ThreadPoolExecutor(verifier.workers) as pool:
-            reasons = list(zip(cases, pool.map(why_not, cases), strict=True))
+        reasons = list(zip(cases, in_threads(why_not, cases, verifier.workers), strict=True))
         self._result["excluded"] = [{"id": case.id, "why": why} for case, why in reasons if why]
         kept = [case for case, why in reasons if not why]
         given = {case.category for case in cases if ":" in case.id}  # each source of others' proofs

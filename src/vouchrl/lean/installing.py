@@ -9,7 +9,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vouchrl.core.errors import Fault, InputError, described, require_extra
+from vouchrl.core.errors import Fault, InputError, described
+from vouchrl.core.extras import require_extra
 from vouchrl.evidence.canonical import digest
 from vouchrl.evidence.files import file_digest, waiting_for_lock
 from vouchrl.lean.toolchain import Toolchain, home, installed, output_of
@@ -27,7 +28,7 @@ def install(name: str) -> None:
     """From conda-forge, into a prefix of its own."""
     if installed(name):
         return
-    require_extra("lean", "rattler")
+    require_extra("lean")
     import rattler
 
     async def fetch() -> None:

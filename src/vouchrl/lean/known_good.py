@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.ceiling import Case
-from vouchrl.core.errors import InputError, nearest, one_line, require_extra
+from vouchrl.core.errors import InputError, nearest, one_line
+from vouchrl.core.extras import require_extra
 from vouchrl.core.tables import SUFFIXES, Row, read_table
 from vouchrl.evidence.canonical import digest
 from vouchrl.lean.sandbox import Launcher

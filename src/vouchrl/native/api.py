@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vouchrl.core.errors import CheckFailed, require_extra, require_positive
+from vouchrl.core.errors import CheckFailed, require_positive
+from vouchrl.core.extras import require_extra
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.canonical import canonical
 from vouchrl.evidence.files import file_digest, new_folder

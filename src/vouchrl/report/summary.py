@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vouchrl.core.errors import CheckFailed, described
+from vouchrl.core.errors import MALFORMED, CheckFailed, described
 from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
 from vouchrl.evidence.canonical import parse
@@ -86,7 +86,7 @@ def summarise(source: Path, verdict: dict[str, Any]) -> Summary:
             }
         else:
             summary.provenance |= {name: as_text(value) for name, value in record.predicate.get("run", {}).items()}
-    except (CheckFailed, OSError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except (CheckFailed, OSError, *MALFORMED) as error:
         summary.unreadable = str(error) if isinstance(error, CheckFailed) else described(error)
     return summary
 

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from vouchrl.core.errors import CheckFailed, InputError, described, one_line
+from vouchrl.core.errors import MALFORMED, CheckFailed, InputError, described, one_line
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
@@ -25,7 +25,7 @@ def check_run(record: Record, findings: Findings) -> None:
         findings.problem(str(error))
     except InputError as error:
         findings.undecided.append(str(error))
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except MALFORMED as error:
         findings.problem(f"the run is malformed ({described(error)})")
 
 
@@ -79,7 +79,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, dict[str, Any]],
                 _check_batch(rows, plan, steps, uses.next_batch)
                 uses.add(rows)
             uses.spend(step)
-        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        except MALFORMED as error:
             raise BrokenLedger(f"step {steps} is malformed ({described(error)})", steps) from error
         # The schedule follows the run's length, which can rise only where the run was resumed.
         now, seal = step.line["max_steps"], sealed.pop(steps, None)

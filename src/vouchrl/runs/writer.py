@@ -121,9 +121,9 @@ class RunWriter:
             return read_record(self.folder / RECORD)
         return None
 
-    def _saved_entries(self) -> list[Path]:
+    def _saved_entries(self, record: Record | None = None) -> list[Path]:
         """What a script saved beside the run's own parts, by the last record."""
-        record, own = self._old_record(), {*(path.name for path in self._own_entries()), _CARD}
+        record, own = record or self._old_record(), {*(path.name for path in self._own_entries()), _CARD}
         names = {name.partition("/")[0] for name in record.files} if record else set()
         return [path for path in sorted(self.folder.iterdir()) if path.name in names - own]
 
@@ -131,11 +131,9 @@ class RunWriter:
         """Sign nothing anew that has changed since the last record. Returns what of that cannot be kept out."""
         if (record := self._old_record()) is None:
             return []
-        saved = self._saved_entries()
-        if (record.predicate["step"], record.predicate["status"]) != (
-            step,
-            "finished",
-        ) or self._changes.keys() & LENGTH:
+        saved = self._saved_entries(record)
+        was_finished = record.predicate["step"] == step and record.predicate["status"] == "finished"
+        if not was_finished or self._changes.keys() & LENGTH:
             self._set_aside(saved)  # a model among them is about to be out of date
         else:
             tops = {path.name for path in saved}

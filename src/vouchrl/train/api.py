@@ -68,9 +68,9 @@ def run(
         _require_free(out)
         require_signing(sign)
     checkpoint = None if resume_from_checkpoint is None else locate(out, resume_from_checkpoint)
-    from vouchrl.train import planning, running
+    from vouchrl.train import planning, ranks, running
 
-    with planning.prepared(settings, folder, out, gym_url, training=True) as setup:
+    with ranks.lost_ranks_as_faults(), planning.prepared(settings, folder, out, gym_url, training=True) as setup:
         if dry_run:
             return setup.plan()
         return running.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
@@ -87,9 +87,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
     settings, folder = _read(recipe, set, gym_url)
-    from vouchrl.train import running
+    from vouchrl.train import ranks, running
 
     if model is not None:
         name = str(Path(model).absolute()) if Path(model).exists() else os.fspath(model)
         settings = settings.model_copy(update={"model": name, "revision": None})
-    return running.evaluate(settings, folder, gym_url)
+    with ranks.lost_ranks_as_faults():
+        return running.evaluate(settings, folder, gym_url)

@@ -2,16 +2,21 @@
 
 from importlib.metadata import version
 
-from vouchrl.core.errors import InputError, require_extra
+from vouchrl.core.errors import InputError
+from vouchrl.core.extras import require_extra
 
 SUPPORTED = {"trl": "1.20", "transformers": "5.27"}
 
 
-def require_supported() -> None:
-    require_extra("train", "torch", "transformers", "trl", "peft")
+def unsupported() -> tuple[str, str] | None:
+    """The first package that is installed at another version, and the command that mends it."""
     for package, minor in SUPPORTED.items():
         if (found := version(package)).split(".")[:2] != minor.split("."):
-            raise InputError(
-                f"{package} {found} is not supported: vouchrl overrides private methods of {package} {minor}; "
-                f"run: pip install '{package}=={minor}.*'"
-            )
+            return f"{package} {found}", f"pip install '{package}=={minor}.*'"
+    return None
+
+
+def require_supported() -> None:
+    require_extra("train")
+    if wrong := unsupported():
+        raise InputError(f"{wrong[0]} is not supported, since vouchrl overrides its private methods; run: {wrong[1]}")

@@ -4,11 +4,15 @@ import logging
 import shutil
 from pathlib import Path
 
+import torch
+
 from vouchrl import fabric
 from vouchrl.core.errors import CheckFailed, Fault
 from vouchrl.evidence.files import new_folder
 from vouchrl.train import ranks
 from vouchrl.train.recipe import Probe
+
+_CPU_BYTES = 16 * 2**20  # with gloo the whole sweep takes minutes
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +23,8 @@ def probed(settings: Probe, run: Path, scratch: Path) -> Path | None:
         log.warning("this run has one rank, so there is no fabric to probe")
         return None
     log.info("probing the fabric")
+    if settings.max_bytes is None and settings.min_bytes is None and not torch.cuda.is_available():
+        settings = settings.model_copy(update={"max_bytes": _CPU_BYTES})
     result = fabric.probe(settings.job(), settings.terms(), out=scratch / "probe")
 
     def judge() -> None:

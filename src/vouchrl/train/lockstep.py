@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from vouchrl.core.errors import described
 from vouchrl.train import ranks
 from vouchrl.train.fast.sampler import Sample
 from vouchrl.train.policy import Generate
@@ -14,11 +15,16 @@ def in_lockstep(play: Callable[[Generate], None], generate: Generate, filler: in
         longest = max(ranks.everyones(max(limits, default=0)))  # one rank's limit may be applied to all
         if not longest:
             return []
-        samples = generate(contexts or [[filler]], seeds or [0], [longest] * max(len(contexts), 1))
+        try:
+            samples = generate(contexts or [[filler]], seeds or [0], [longest] * max(len(contexts), 1))
+        except Exception as error:
+            raise ranks.OutOfStep(f"generation failed: {described(error)}") from error
         return [Sample(s.tokens[:limit], s.logprobs[:limit]) for s, limit in zip(samples, limits or [1], strict=True)]
 
     try:
         play(join)
+    except ranks.OutOfStep:
+        raise
     except Exception:
         while join([], [], []):
             pass

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,8 +21,10 @@ from vouchrl.core.errors import InputError, described, one_line
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.canonical import plain
 from vouchrl.evidence.secrets import blanked
+from vouchrl.gym.identity import require_alike
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.runs.layout import PLAN_FORMAT
+from vouchrl.train import ranks
 from vouchrl.train.chat import Chat
 from vouchrl.train.fast.support import Obstacles
 from vouchrl.train.models import generation_settings, is_sharded
@@ -137,6 +140,16 @@ def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, t
     rewards = recipe.env.reward
     count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)
     args, lora = grpo_config(recipe, str(out), count), lora_config(recipe)
+    with ExitStack() as stack:
+        setup = ranks.together(lambda: _set_up(recipe, folder, args, lora, gym_url, stack))  # nodes may differ
+        if isinstance(setup.environment, DataEnvironment):
+            ranks.together(functools.partial(_check_data, setup, setup.environment, training))
+        elif isinstance(setup.environment, RemoteEnvironment):
+            require_alike(setup.environment, ranks.on_main)
+        yield setup
+
+
+def _set_up(recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack) -> Setup:
     revision = (args.model_init_kwargs or {}).get("revision")
     model = find_model(recipe.model, folder, revision, args.trust_remote_code)
     if model.adapter is not None and lora is not None:
@@ -147,14 +160,10 @@ def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, t
     if not is_deepspeed_zero3_enabled():  # it shards each model as it is built, which needs real weights
         _check_architecture(recipe.model, model, lora, args.trust_remote_code)
     own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
-    with ExitStack() as stack:
-        environment = open_environment(recipe.env, folder, gym_url, stack)
-        setup = Setup(recipe, model, environment, args, lora, min(recipe.env.max_context or own, own), folder)
-        if environment.conversational and not model.tokenizer.chat_template:
-            log.warning("the model has no chat template, so messages are written as 'role: text' lines")
-        if isinstance(environment, DataEnvironment):
-            _check_data(setup, environment, training)
-        yield setup
+    environment = open_environment(recipe.env, folder, gym_url, stack)
+    if environment.conversational and not model.tokenizer.chat_template:
+        log.warning("the model has no chat template, so messages are written as 'role: text' lines")
+    return Setup(recipe, model, environment, args, lora, min(recipe.env.max_context or own, own), folder)
 
 
 def _check_architecture(name: str, model: Pretrained, lora: Any, trust_remote_code: bool) -> None:

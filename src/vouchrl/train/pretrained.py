@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from vouchrl.core.errors import InputError, one_line
+from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
 from vouchrl.train.sources import beside, looks_like_hub_name
 
 
@@ -29,9 +30,8 @@ def find_model(name: str, folder: Path, revision: str | None = None, trust_remot
     """A folder beside the recipe comes before a Hub model of the same name. A run's folder means its newest model."""
     path = beside(folder, name)
     if path.is_dir():
-        steps = [int(step) for p in path.glob("checkpoint-*") if (step := p.name.partition("-")[2]).isdecimal()]
-        if steps and not _holds_model(path):
-            path /= f"checkpoint-{max(steps)}"
+        if (steps := checkpoint_steps(path)) and not _holds_model(path):
+            path /= checkpoint_name(steps[-1])
         if not _holds_model(path):
             raise InputError(f"model {name!r}: {path} has no config.json")
         if not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir()):

@@ -18,7 +18,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
 import vouchrl
-from vouchrl.evidence.canonical import canonical, digest, plain
+from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.evidence.files import file_digest
 from vouchrl.evidence.secrets import blanked, is_secret_name, scrubbed
 from vouchrl.grading.definitions import define
@@ -82,13 +82,6 @@ def trained_digest(model: nn.Module) -> str:
 def frozen_digest(model: nn.Module) -> str:
     """Of the weights that no checkpoint of an adapter holds. TRL's `ref` adapter is in each of them."""
     return tensors_digest((n, p) for n, p in model.named_parameters() if not p.requires_grad and ".ref." not in n)
-
-
-def rows_digest(rows: Iterable[Any]) -> str:
-    hasher = hashlib.sha256()
-    for row in rows:
-        hasher.update(canonical(plain(row)) + b"\n")
-    return hasher.hexdigest()
 
 
 def model_files(source: str, revision: str | None = None) -> dict[str, str]:

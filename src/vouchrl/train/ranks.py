@@ -14,6 +14,10 @@ T = TypeVar("T")
 _LOST = ("Connection closed by peer", "Connection reset by peer", "gloo/transport", "NCCL error", "Timed out waiting")
 
 
+class OutOfStep(Fault):
+    """This rank left a collective that the others are still in, so it cannot tell them. It must exit."""
+
+
 def size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
@@ -59,8 +63,11 @@ def together(work: Callable[[], T]) -> T:
         return work()
     try:
         result = work()
+    except OutOfStep:
+        raise
     except Exception as error:
-        everyones(_portable(error))
+        with contextlib.suppress(RuntimeError):  # a rank may be gone, and the first error is the one to report
+            everyones(_portable(error))
         raise
     none: Any = None
     if errors := list(filter(None, everyones(none))):
@@ -87,7 +94,8 @@ def on_main(work: Callable[[], T]) -> T:
             with spreading_with(share_out):
                 result = work()
         except Exception as error:
-            from_main(("error", _portable(error)))
+            with contextlib.suppress(RuntimeError):
+                from_main(("error", _portable(error)))
             raise
         from_main(("result", result))
         return result

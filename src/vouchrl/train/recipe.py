@@ -14,7 +14,7 @@ from vouchrl.core.errors import InputError, nearest, one_line
 from vouchrl.core.prompts import is_messages, template_fields
 from vouchrl.core.retry import DEFAULT_RETRIES
 from vouchrl.core.seeds import HELD_OUT_SEEDS
-from vouchrl.core.text import read_text
+from vouchrl.core.text import MOST_DEPTH, is_too_deep, read_text
 from vouchrl.fabric import Job, Sweep, Terms
 from vouchrl.gym.remote import Rules
 
@@ -165,6 +165,8 @@ def read_recipe(path: Path, overrides: Overrides = (), gym_url: Urls | None = No
         raise InputError(f"{path}: not valid TOML: {one_line(error)}") from error
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(raw, key, value)
+    if is_too_deep(raw):
+        raise InputError(f"{path}: nested too deeply; the limit is {MOST_DEPTH} levels")
     if gym_url is not None and isinstance(env := raw.setdefault("env", {}), dict):
         if "data" in env:
             raise InputError(f"{path} trains on data, so there is no server for --gym-url to replace")

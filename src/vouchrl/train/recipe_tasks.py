@@ -7,13 +7,13 @@ from typing import Any
 
 from vouchrl.core.episode import Environment
 from vouchrl.envs.data import DataEnvironment
-from vouchrl.evidence.canonical import digest, plain
+from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.evidence.secrets import blanked, scrubbed
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import ProcessGrader
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment
-from vouchrl.train.provenance import Tasks, model_files, rows_digest
+from vouchrl.train.provenance import Tasks, model_files
 
 DATA_COPY = "train.jsonl"
 

@@ -15,7 +15,6 @@ from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
 from vouchrl.grading.opening import GRADER_SECONDS, open_function
 from vouchrl.grading.process import Grader
 from vouchrl.gym.client import Endpoint, token_from
-from vouchrl.gym.identity import require_alike
 from vouchrl.gym.remote import RemoteEnvironment, Rules
 from vouchrl.train.recipe import SERVER_OPTIONS, Env, Urls
 
@@ -61,9 +60,7 @@ def _open_server(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack)
         url = url or stack.enter_context(shipped.started(env.name, python, server_options(env, folder)))
     urls = [url or ""] if isinstance(url, str | None) else url
     endpoints = [Endpoint(one, token=token, timeout=env.timeout or SERVER_SECONDS) for one in dict.fromkeys(urls)]
-    environment = RemoteEnvironment(endpoints, Rules(**rules))
-    require_alike(environment)
-    return environment
+    return RemoteEnvironment(endpoints, Rules(**rules))
 
 
 def _open_data(env: Env, folder: Path, stack: ExitStack) -> DataEnvironment:

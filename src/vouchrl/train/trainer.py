@@ -236,7 +236,7 @@ class GRPOTrainer(FastTrainer):
         received = max(ranks.everyones(self._signals.received))
         if self._run is not None:
             for fault in (fault for _, _, own in written for fault in own):
-                log.warning("%s; tried again", fault["message"])
+                log.warning("%s; it went on", fault["message"])
                 self._note("fault", **fault)
             norm = float(self._grad_norm if self._grad_norm is not None else math.nan)
             line = {

@@ -5,7 +5,8 @@ import re
 import threading
 from pathlib import Path
 
-from vouchrl.core.errors import InputError, described, require_extra
+from vouchrl.core.errors import InputError, described
+from vouchrl.core.extras import require_extra
 from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
 from vouchrl.triage.scenarios import Write
 

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from vouchrl.core.errors import InputError, require_extra
+from vouchrl.core.errors import InputError
+from vouchrl.core.extras import require_extra
 from vouchrl.gym.actions import ActionSpace, Mistake
 from vouchrl.triage.actions import LOOKING, SETTLING, Decision, right_decisions
 from vouchrl.triage.changes import OWN_HOST
@@ -84,7 +85,7 @@ class TfIdf:
     """Logistic regression from an item's words to the oracle's decision, fitted on episodes of the training split."""
 
     def __init__(self, pack: Pack, episodes: int = 100) -> None:
-        require_extra("triage", "sklearn")
+        require_extra("triage")
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline

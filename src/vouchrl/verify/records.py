@@ -13,7 +13,6 @@ from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Recor
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.integrity import check_run
-from vouchrl.train.compat import require_supported
 from vouchrl.verify.probes import check_flat, probe_facts, read_flat
 from vouchrl.verify.results import check_result
 from vouchrl.verify.signers import check_signer
@@ -135,6 +134,8 @@ def _check_further(
     """Regrade and replay, as asked. Returns how many steps were replayed."""
     is_whole, replayed = not findings.problems, 0
     if (regrade or replay) and is_whole:
+        from vouchrl.train.compat import require_supported
+
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         require_supported()
     if regrade and is_whole:

@@ -17,6 +17,7 @@ from vouchrl.core.seeds import training_seed
 from vouchrl.core.tables import read_table
 from vouchrl.envs import shipped
 from vouchrl.envs.data import DataEnvironment, Split
+from vouchrl.evidence.canonical import rows_digest
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.secrets import BLANK
 from vouchrl.grading.opening import GRADER_SECONDS
@@ -28,7 +29,6 @@ from vouchrl.runs import layout
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.chat import Chat
-from vouchrl.train.provenance import rows_digest
 from vouchrl.train.recipe_tasks import DATA_COPY
 from vouchrl.train.recorded import mismatches, played_again
 from vouchrl.train.reward_model import RewardModel

@@ -1,0 +1,42 @@
+"""The package's extras, and the command that adds one to this very install."""
+
+import importlib.util
+import json
+import shlex
+from urllib.parse import unquote, urlsplit
+
+from vouchrl.core.errors import InputError
+
+EXTRAS = {
+    "train": ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pyarrow"),
+    "serve": ("openenv", "uvicorn"),
+    "lean": ("rattler",),
+    "triage": ("sklearn",),
+    "ray": ("ray",),
+}
+
+
+def absent(*modules: str) -> list[str]:
+    return [module for module in modules if importlib.util.find_spec(module) is None]
+
+
+def install_command(extra: str) -> str:
+    """It names the folder, wheel or repository that this copy came from, since its bare name may be someone else's."""
+    from importlib import metadata
+
+    try:
+        origin = json.loads(metadata.distribution("vouchrl").read_text("direct_url.json") or "")
+    except (metadata.PackageNotFoundError, ValueError):
+        return f"pip install '.[{extra}]' in a checkout of vouchrl"
+    url = origin["url"]
+    if "vcs_info" in origin:
+        return f"pip install {shlex.quote(f'vouchrl[{extra}] @ git+{url}')}"
+    is_editable = origin.get("dir_info", {}).get("editable", False)
+    wanted = f"{unquote(urlsplit(url).path)}[{extra}]" if url.startswith("file:") else f"vouchrl[{extra}] @ {url}"
+    return f"pip install {'-e ' * is_editable}{shlex.quote(wanted)}"
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on unless `modules`, which `extra` installs, are present. By default that is all of its own."""
+    if missing := absent(*modules or EXTRAS[extra]):
+        raise InputError(f"{missing[0]} is not installed; run: {install_command(extra)}")

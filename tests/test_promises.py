@@ -1,0 +1,119 @@
+"""Programs keep working, and what was stored keeps opening.
+
+`interface.json` and `stored/` are only ever added to. A new version of a format gets a new archive beside the old.
+"""
+
+import functools
+import importlib
+import inspect
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+import typer
+from recipes import vouchrl
+
+from vouchrl.cli import app
+from vouchrl.envs import shipped
+from vouchrl.train import recipe
+
+HERE = Path(__file__).parent
+PINNED = json.loads((HERE / "interface.json").read_text())
+
+
+@functools.cache
+def commands():
+    def walk(command, name):
+        if not hasattr(command, "commands"):
+            return {name.strip(): [flag for parameter in command.params for flag in parameter.opts]}
+        return {k: v for word, inner in command.commands.items() for k, v in walk(inner, f"{name} {word}").items()}
+
+    return walk(typer.main.get_command(app), "")
+
+
+def has_key(value, dotted):
+    for key in dotted.split("."):
+        value = value[0] if isinstance(value, list) and value else value
+        if value == []:
+            return True
+        if key not in value:
+            return False
+        value = value[key]
+    return True
+
+
+def found(name):
+    module, _, path = name.partition(":")
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def parameters(thing):
+    """Each as `name`, with a `*` before it if it is only a keyword, and a `=` after it if it may be left out."""
+    try:
+        listed = inspect.signature(thing).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    named = [one for one in listed if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    return ["*" * (one.kind is one.KEYWORD_ONLY) + one.name + "=" * (one.default is not one.empty) for one in named]
+
+
+@pytest.mark.parametrize("name", PINNED["python"])
+def test_a_call_that_worked_still_binds(name):
+    then, now = PINNED["python"][name].split(), parameters(found(name))
+    by_place = [one.strip("=") for one in then if not one.startswith("*")]
+    assert [one.strip("=") for one in now[: len(by_place)]] == by_place
+    assert {one.strip("*=") for one in then} <= {one.strip("*=") for one in now}
+    assert {one.strip("*") for one in now if "=" not in one} <= {one.strip("*") for one in then if "=" not in one}
+
+
+def test_flags_recipe_keys_and_servers_remain():
+    for name, flags in PINNED["commands"].items():
+        assert set(flags.split()) <= set(commands()[name]), name
+    for table, keys in PINNED["recipe"].items():
+        assert set(keys.split()) <= getattr(recipe, table).model_fields.keys(), table
+    assert set(PINNED["servers"].split()) <= shipped.OPTIONS.keys()
+
+
+def test_all_that_is_public_is_pinned():
+    assert commands().keys() == PINNED["commands"].keys() == PINNED["json"].keys()
+    for package in {name.partition(":")[0] for name in PINNED["python"]}:
+        exported = getattr(importlib.import_module(package), "__all__", [])
+        assert {f"{package}:{name}" for name in exported} <= PINNED["python"].keys()
+
+
+@pytest.fixture
+def stored():
+    with tarfile.open(HERE / "stored/formats-1.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+@pytest.mark.parametrize(
+    "name", ["run", "run/checkpoint-1", "ranks", "export", "audit", "ceiling", "proofs", "probe", "policy", "lineage"]
+)
+def test_a_stored_record_verifies_and_shows(stored, name):
+    code, result, _ = vouchrl("verify", name, "--key", "signer.pub")
+    assert (code, result["problems"]) == (0, []) and all(
+        has_key(result, key) for key in PINNED["json"]["verify"].split()
+    )
+    assert vouchrl("report", name, "--out", "page.html")[0] == 0 and "Unreadable" not in Path("page.html").read_text()
+
+
+def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
+    assert vouchrl("verify", "run", "--regrade", "--replay", "all", "--model", "model")[0] == 0
+    code, result, errors = vouchrl("train", "recipe.toml", "--out", "run")
+    assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
+
+
+def test_the_other_stored_formats_open(stored):
+    assert vouchrl("verify", "flat.json")[1]["headline"]["busbw_GBps"] == 175
+    assert vouchrl("ceiling", "rewards.py:exact", "--cases", "cases.jsonl", "--verify-prereg")[0] == 0
+    assert vouchrl("triage", "play", "--policy", "oracle", "--pack", "pack.sqlite", "--episodes", 1)[1]["mean"] > 0.99
+    assert vouchrl("native", "build", "--checkpoint", "policy/checkpoint.bin", "--out", "again")[0] == 0
+
+
+def test_every_format_is_at_a_version_that_is_stored():
+    sources = "".join(path.read_text() for path in (HERE.parent / "src").rglob("*.py"))
+    versions = set(re.findall(r"(?m)^\w*_FORMAT = (\d+)$", sources))
+    assert versions and all((HERE / f"stored/formats-{version}.tar.xz").is_file() for version in versions)

@@ -33,7 +33,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDS_NCCL = ("mpirun", "--nnodes")
-RUN_ELSEWHERE = ("pip install",)  # by test_install.py
 
 
 def typed(page):
@@ -70,6 +69,8 @@ def lay_out(page):
         Path("gh").write_text(f"#!/bin/sh\necho '{json.dumps([rest(1, state='closed', labels=[{'name': 'bug'}])])}'\n")
         Path("gh").chmod(0o755)
         subprocess.run(["git", "init", "--quiet", "../checkout"], check=True)
+        git = ["git", "-C", "../checkout", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        subprocess.run([*git, "commit", "--quiet", "--allow-empty", "--message=Begin"], check=True)
 
 
 class Chat(BaseHTTPRequestHandler):
@@ -116,7 +117,7 @@ def results(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("page", filter(typed, PAGES), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", list(filter(typed, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_command_runs(page, results, monkeypatch):
     if "vouchrl lean" in "".join(typed(page)) and not toolchain.installed("lean4") and not os.environ.get("CI"):
         pytest.skip("run `vouchrl lean setup` for this page")
@@ -135,11 +136,13 @@ def test_every_command_runs(page, results, monkeypatch):
         for line in typed(page):
             line = re.sub(r"\b800[0-3]\b", lambda port: str(ports[port[0]]), line)
             words = shlex.split(line, comments=True)
-            if any(mark in line for mark in NEEDS_NCCL + RUN_ELSEWHERE):
+            if any(mark in line for mark in NEEDS_NCCL):
                 continue
             if words[-1] == "&":
                 [server] = stack.enter_context(namespaces.started([words[:-1]]))
                 wait_for(int(words[-2]), server)
+            elif words[0] == "pip":  # test_install.py installs for real
+                subprocess.run([*words, "--dry-run", "--no-deps", "--quiet"], cwd=ROOT, check=True)
             elif words[0] == "make":  # it is what runs this test
                 subprocess.run([*words, "--dry-run", "-C", ROOT], check=True, capture_output=True)
             elif words[0] == "vouchrl" and ">" not in words:

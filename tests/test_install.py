@@ -43,7 +43,7 @@ def test_an_install_is_whole_and_its_core_needs_no_extra(source):
         git = ["git", "-C", "clone", "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for words in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message=All"]:
             subprocess.run([*git, *words], check=True)
-        wanted = f"vouchrl[train,serve] @ {(origin := 'git+' + Path('clone').absolute().as_uri())}"
+        wanted, origin = f"git+{Path('clone').absolute().as_uri()}", f"git+file://localhost{Path('clone').absolute()}"
     subprocess.run([*PIP, "install", "--no-deps", "--no-compile", "--target", "site", wanted], check=True)
     assert files(Path("site/vouchrl")) == files(ROOT / "src/vouchrl")
     Path("rewards.py").write_text("def score(completions, **_): return [1.0] * len(completions)")

@@ -30,6 +30,7 @@ def install_command(extra: str) -> str:
         return f"pip install '.[{extra}]' in a checkout of vouchrl"
     url = origin["url"]
     if "vcs_info" in origin:
+        url = url.replace("file:///", "file://localhost/")  # older pips refuse a URL with no host
         return f"pip install {shlex.quote(f'vouchrl[{extra}] @ git+{url}')}"
     is_editable = origin.get("dir_info", {}).get("editable", False)
     wanted = f"{unquote(urlsplit(url).path)}[{extra}]" if url.startswith("file:") else f"vouchrl[{extra}] @ {url}"

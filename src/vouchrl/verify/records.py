@@ -13,7 +13,6 @@ from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Recor
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.integrity import check_run
-from vouchrl.verify.probes import check_flat, probe_facts, read_flat
 from vouchrl.verify.results import check_result
 from vouchrl.verify.signers import check_signer
 
@@ -116,6 +115,8 @@ def _check_files(record: Record, findings: Findings) -> None:
 
 
 def _verify_flat(path: Path, key: StrPath | None, nonce: str | None, findings: Findings) -> dict[str, Any]:
+    from vouchrl.verify.probes import check_flat, probe_facts, read_flat
+
     stored = read_flat(path)
     carried = stored["vouchrl"].get("gpg") if isinstance(stored.get("vouchrl"), dict) else None
     check_signer(path, None, carried, key, findings)

@@ -7,7 +7,6 @@ from vouchrl.core.errors import MALFORMED, InputError, described
 from vouchrl.evidence.canonical import parse
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import TRIALS, Record
-from vouchrl.verify.probes import check_probe, probe_facts
 
 
 def check_result(record: Record, nonce: str | None, findings: Findings) -> dict[str, Any]:
@@ -17,6 +16,8 @@ def check_result(record: Record, nonce: str | None, findings: Findings) -> dict[
         if result["verdict"] != record.predicate["verdict"]:
             findings.problem("the record and its result have different verdicts")
         if record.kind == "probe":
+            from vouchrl.verify.probes import check_probe, probe_facts
+
             return probe_facts(check_probe(record, nonce, findings))
         has_fault = any(finding["severity"] == "fault" for finding in result.get("findings", []))
         if ceiling := result.get("ceiling"):

@@ -39,6 +39,10 @@ def read(tmp_path, name, content):
         ("a.csv", as_csv()),
         ("a.csv", "sep=;\n" + as_csv(";") + ";\n\n"),
         ("a.tsv", as_csv("\t")),
+        ("a.csv", "```csv\n" + as_csv() + "```\n"),
+        ("a.csv", as_csv().replace("b|c", "\ufeffprompt,answer\nb|c")),
+        ("a.csv", as_csv().replace("prompt,", "prompt, ").replace(',"1', ', "1')),
+        ("a.jsonl", LINES.replace('"answer"', '"Answer"', 1)),
         ("a.csv", "Prompts, answers and more,,\n,,\n" + as_csv(header=(" Prompt", "ANSWER "))),
     ],
 )
@@ -50,6 +54,8 @@ def test_windows_1252_parquet_and_uneven_rows(tmp_path):
     assert read(tmp_path, "a.csv", "prompt\nCafé €\n".encode("cp1252")) == [{"prompt": "Café €"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     assert tables.read_table(tmp_path / "a.parquet") == ROWS
+    assert read(tmp_path, "a.csv", "prompt,answer\n 4, 5\n") == [{"prompt": " 4", "answer": " 5"}]
+    assert read(tmp_path, "a.jsonl", '{"Answer": 1, "answer": 2}') == [{"Answer": 1, "answer": 2}]
     assert read(tmp_path, "a.jsonl", '{"a": 1}\n{"b": 2}') == [{"a": 1, "b": None}, {"a": None, "b": 2}]
 
 

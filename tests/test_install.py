@@ -44,6 +44,7 @@ def test_an_install_is_whole_and_its_core_needs_no_extra(source):
         for words in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message=All"]:
             subprocess.run([*git, *words], check=True)
         wanted, origin = f"git+{Path('clone').absolute().as_uri()}", f"git+file://localhost{Path('clone').absolute()}"
+        origin += "@" + subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     subprocess.run([*PIP, "install", "--no-deps", "--no-compile", "--target", "site", wanted], check=True)
     assert files(Path("site/vouchrl")) == files(ROOT / "src/vouchrl")
     Path("rewards.py").write_text("def score(completions, **_): return [1.0] * len(completions)")
@@ -53,7 +54,7 @@ def test_an_install_is_whole_and_its_core_needs_no_extra(source):
     assert installed("triage", "play", "--policy", "oracle", "--episodes", "1")[1]["mean"] == pytest.approx(1)
     train, (code, refusal) = installed("doctor")[1]["parts"][0], installed("demo")
     assert not train["present"] and origin in train["fix"] and "[train]" in train["fix"]
-    assert code == 2 and refusal["error"].endswith(train["fix"])
+    assert code == 2 and refusal["error"].endswith(train["fix"].replace("[train]", "[train,serve]"))
 
 
 def test_doctor_names_what_is_missing_and_changes_nothing(monkeypatch, tmp_path):

@@ -80,6 +80,8 @@ class GraderAudit:
         )
         known = [task for task in tasks if task.reference is not None and as_text(task.reference).strip()]
         self._has_references = bool(known)
+        if 0 < len(known) < len(tasks):
+            self.audit.not_checked.append(f"rows with no {column}: {len(tasks) - len(known)} of {len(tasks)}")
         self._wide, self._deep = sample(known or tasks, effort.wide, effort.deep)
         self._wrap: Format = answer_format or BARE
 

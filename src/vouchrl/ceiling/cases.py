@@ -41,8 +41,8 @@ def read_cases(path: Path, expected: Collection[str] = ()) -> list[Case]:
     for number, row in enumerate(read_table(path, [*_OWN_COLUMNS, "row", *expected]), 1):
         where, given = f"{path}, row {number}", row.get("side") if row.get("expect") is None else row["expect"]
         side = side_of(given, where)
-        if not isinstance(completion := row.get("completion"), str | int | float):
-            raise InputError(f"{where}: completion must be text")
+        if type(completion := row.get("completion")) not in (str, int):  # 4.50 and true would be respelt
+            raise InputError(f"{where}: completion must be text; put it in quotes")
         name = f"case-{number}" if row.get("id") in (None, "") else str(row["id"])
         if name in cases:
             raise InputError(f"{where}: the id {one_line(name, 60)!r} is used twice")

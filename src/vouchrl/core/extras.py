@@ -30,6 +30,7 @@ def install_command(extra: str) -> str:
         return f"pip install '.[{extra}]' in a checkout of vouchrl"
     url = origin["url"]
     if "vcs_info" in origin:
+        url += f"@{origin['vcs_info']['commit_id']}"
         url = url.replace("file:///", "file://localhost/")  # older pips refuse a URL with no host
         return f"pip install {shlex.quote(f'vouchrl[{extra}] @ git+{url}')}"
     is_editable = origin.get("dir_info", {}).get("editable", False)
@@ -41,3 +42,9 @@ def require_extra(extra: str, *modules: str) -> None:
     """Refuse to go on unless `modules`, which `extra` installs, are present. By default that is all of its own."""
     if missing := absent(*modules or EXTRAS[extra]):
         raise InputError(f"{missing[0]} is not installed; run: {install_command(extra)}")
+
+
+def require_extras(*extras: str) -> None:
+    """With one command for all that are missing."""
+    if lacking := [extra for extra in extras if absent(*EXTRAS[extra])]:
+        require_extra(",".join(lacking), *EXTRAS[lacking[0]])

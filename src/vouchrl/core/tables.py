@@ -19,6 +19,7 @@ SIZE_LIMIT = 2 * 2**30
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 _SEPARATORS = ",;\t|"
+_FENCE = "```"
 _TITLE_ROWS = 20  # how far down a CSV file its header may be
 _TOO_DEEP = f"nested too deeply; the limit is {MOST_DEPTH} levels"
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte order marks
@@ -46,10 +47,20 @@ def read_table(path: Path, expected: Collection[str] = (), may_be_empty: bool = 
 
 def with_columns(rows: list[Row], expected: Collection[str]) -> list[Row]:
     """`rows`, each with every column, under the `expected` spelling of its name."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    spelling = {_plain(name): name for name in expected if name not in columns}
-    names = {column: spelling.pop(_plain(column), column) for column in columns}
-    return [{name: row.get(column) for column, name in names.items()} for row in rows]
+    spelling = {_plain(name): name for name in expected}
+    columns = dict.fromkeys(name for row in rows for name in row)
+    if names := {name: spelling[_plain(name)] for name in columns if name not in expected and _plain(name) in spelling}:
+        rows = [_respelt(row, names) for row in rows]
+        columns = dict.fromkeys(name for row in rows for name in row)
+    return [{name: row.get(name) for name in columns} for row in rows]
+
+
+def _respelt(row: Row, names: dict[str, str]) -> Row:
+    respelt: Row = {}
+    for column, value in row.items():
+        name = names.get(column, column)
+        respelt[column if name in row or name in respelt else name] = value
+    return respelt
 
 
 def _plain(name: str) -> str:
@@ -90,10 +101,10 @@ def _line(text: str, place: int) -> int:
     return text.count("\n", 0, place) + 1
 
 
-def _records(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, separator: str, strict: bool, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the number of its last line."""
     csv.field_size_limit(max(csv.field_size_limit(), SIZE_LIMIT - 1))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=is_spaced)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -106,7 +117,8 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
     """The separator, and how many rows stand above the header: the first that has the most expected names."""
     best, found = (-1, 0, 0), (",", 0)
     for separator in _SEPARATORS:
-        for above, (_, cells) in enumerate(islice(_records(path, text[: 2**20], separator, False), _TITLE_ROWS)):
+        records = _records(path, text[: 2**20], separator, strict=False, is_spaced=True)
+        for above, (_, cells) in enumerate(islice(records, _TITLE_ROWS)):
             names = {_plain(cell) for cell in cells} - {""}
             merit = (len(names & expected), -above, len(names))
             if merit > best:
@@ -116,12 +128,18 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
 
 def _read_csv(path: Path, text: str, expected: set[str]) -> list[Row]:
     separator, above = _find_header(path, text, expected)
-    records = islice(_records(path, text, separator, True), above, None)
+    if text.lstrip().startswith(_FENCE):  # pasted from Markdown
+        text = text.rstrip().removesuffix(_FENCE)
+    _, as_written = next(islice(_records(path, text, separator, strict=False, is_spaced=False), above, None), (0, []))
+    is_spaced = any(cell.startswith(" ") for cell in as_written[1:])  # else a value's leading spaces are its own
+    records = islice(_records(path, text, separator, strict=True, is_spaced=is_spaced), above, None)
     header = [cell.strip() for cell in next(records, (0, []))[1]]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header names the column {twice[0]!r} twice")
     rows = []
     for line, cells in records:
+        if [cell.removeprefix("\ufeff").strip() for cell in cells] == header:  # files joined with cat
+            continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "

@@ -139,6 +139,10 @@ def read_record(path: Path) -> Record:
             raise ValueError
         version, _ = predicate["format"], predicate["kind"]
     except (ValueError, LookupError, TypeError, InvalidSignature) as error:
-        raise CheckFailed(f"{path.name} is damaged: its signature does not fit") from error
+        is_saved_again = data.endswith(b"\r\n") or data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
+        cause = (
+            "it was saved with other line ends or another encoding" if is_saved_again else "its signature does not fit"
+        )
+        raise CheckFailed(f"{path.name} is damaged: {cause}") from error
     require_format(path, version, RECORD_FORMAT)
     return Record(path, hashlib.sha256(data).hexdigest(), files, predicate, key)

@@ -29,6 +29,8 @@ def signature_path(flat: Path) -> Path:
 
 
 def require_free(flat: Path, out: Path) -> None:
+    if flat.is_dir():
+        raise InputError(f"{flat} is a folder; --flat names a file")
     if taken := [path for path in (flat, signature_path(flat)) if path.exists()]:
         raise InputError(f"{taken[0]} already exists; choose another --flat")
     if out.resolve() in (flat.resolve(), *flat.resolve().parents):

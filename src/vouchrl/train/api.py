@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import InputError
+from vouchrl.core.extras import require_extras
 from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import LOCK, require_folder_for
@@ -24,6 +25,8 @@ def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None) -> tuple[Re
         if isinstance(name := recipe.grpo.get(key), str) and not name.lstrip().startswith("{"):
             [recipe.grpo[key]] = read_table(Path(path).parent / name)[:1]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if recipe.env.name is not None and recipe.env.python is None and gym_url is None:
+        require_extras("train", "serve")
     require_supported()
     return recipe, Path(path).absolute().parent
 
@@ -64,6 +67,8 @@ def run(
     elif out is None and resume_from_checkpoint is not None and Path(resume_from_checkpoint).is_dir():
         out = Path(resume_from_checkpoint).absolute().parent
     out = Path("runs", Path(recipe).stem) if out is None else Path(out)
+    if out.name in ("", ".."):  # the audit and the probe go beside it, under its name
+        out = out.resolve()
     if not dry_run:
         _require_free(out)
         require_signing(sign)

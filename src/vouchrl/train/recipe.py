@@ -26,6 +26,9 @@ Urls = str | Sequence[str]
 
 SIZE_LIMIT = 2**20
 
+# tomllib's time grows with the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){256}""")
+
 SERVER_OPTIONS = ("pack", "repository", "adversary")
 """The keys that a shipped server is started with."""
 
@@ -157,16 +160,20 @@ class Recipe(_Table):
 
 def read_recipe(path: Path, overrides: Overrides = (), gym_url: Urls | None = None) -> Recipe:
     """The recipe at `path`, with `overrides` applied. `gym_url` replaces its server's address."""
+    text = read_text(path, SIZE_LIMIT)
+    too_deep = InputError(f"{path}: nested too deeply; the limit is {MOST_DEPTH} levels")
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
-        raw = tomllib.loads(read_text(path, SIZE_LIMIT))
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, InputError):
-            raise
+        raw = tomllib.loads(text)
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {one_line(error)}") from error
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(raw, key, value)
     if is_too_deep(raw):
-        raise InputError(f"{path}: nested too deeply; the limit is {MOST_DEPTH} levels")
+        raise too_deep
     if gym_url is not None and isinstance(env := raw.setdefault("env", {}), dict):
         if "data" in env:
             raise InputError(f"{path} trains on data, so there is no server for --gym-url to replace")

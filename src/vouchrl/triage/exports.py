@@ -1,6 +1,7 @@
 """Reading tracker exports: GitHub REST rows, the output of `gh issue list` and `gh pr list`, and backups."""
 
 import datetime
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -30,6 +31,10 @@ def read_export(path: Path, repository: str | None, dropped: Counter[str]) -> It
     files = sorted(file for file in path.rglob("*.json*") if file.is_file()) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} has no JSON files")
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{path}: an export must be JSON or Parquet, since CSV has no lists of labels or comments")
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty, as a failed export leaves it; export again, or leave it out")
     for file in files:
         for number, row in enumerate(read_table(file, may_be_empty=True), 1):
             record = row.get("issue") or row.get("pull") or row
@@ -65,6 +70,13 @@ def _login(user: Any) -> str:
     return user if isinstance(user, str) else str((user or {}).get("login") or "ghost")
 
 
+def _listed(value: Any) -> list[Any]:
+    """Flattened exports give a list as its JSON, or as names with commas between them."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("[") else [name.strip() for name in value.split(",")]
+    return [one for one in (value if isinstance(value, list) else [value]) if one]
+
+
 def _text(value: Any) -> str:
     text = value if isinstance(value, str) else ""
     return text[: 4 * LONGEST_TEXT].encode(errors="replace").decode().replace("\r\n", "\n").replace("\0", "")
@@ -97,7 +109,7 @@ def _item(record: Row, row: Row, repository: str | None) -> Item:
     closed = (
         _time(_first(record, "closed_at", "closedAt")) or merged or updated if state in ("closed", "merged") else None
     )
-    labels = [_text(label if isinstance(label, str) else label["name"]) for label in record.get("labels") or []]
+    labels = [_text(label if isinstance(label, str) else label["name"]) for label in _listed(record.get("labels"))]
     item = Item(
         repository=repository,
         number=int(record["number"]),
@@ -109,9 +121,7 @@ def _item(record: Row, row: Row, repository: str | None) -> Item:
         body=without_template(record.get("body")),
         diff=_text(_first(record, "diff", "patch"))[:LONGEST_TEXT] or None,
         labels=sorted(labels),
-        assignees=sorted(
-            _text(_login(user)) for user in record.get("assignees") or filter(None, [record.get("assignee")])
-        ),
+        assignees=sorted(_text(_login(user)) for user in _listed(record.get("assignees") or record.get("assignee"))),
         closed=closed,
         close_reason=_text(_first(record, "state_reason", "stateReason")).lower() or None,
         is_merged=merged is not None or state == "merged",

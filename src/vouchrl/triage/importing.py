@@ -23,6 +23,8 @@ def import_exports(
 ) -> dict[str, Any]:
     """Of two copies of an item the one that was updated later is kept. `clone` is a git clone, for diffs."""
     path, dropped = Path(pack), Counter[str]()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; --pack names a file")
     incoming = [item for export in exports for item in read_export(Path(export), repository, dropped)]
     if not incoming:
         raise InputError(f"{exports[0]} has no issues or pull requests; each needs a number, a title and a time")

@@ -124,6 +124,7 @@ def test_a_rank_killed_during_a_save_and_accelerate_launch(facts):
         env=environment,
         timeout=300,
     )
+    assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["step"] == 5 and done.stderr.count("resuming from") == 1, done.stderr
     assert sealed.outcome("killed") == sealed.outcome("unbroken")
     assert vouchrl("verify", "killed", "--replay", "all")[1]["verdict"] == "pass"

@@ -53,5 +53,6 @@ run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})
 run("sparse", server, {"env.reset": {"turns": 2, "rewards": [None, 1.0]}, "grpo.per_device_train_batch_size": 2})
 EnvironmentTrainer._generate_with_trl = collective
 run("lockstep", server, {"grpo.fsdp": True, "env.eval_episodes": 3, "env.reset": {"turns": 3}, "env.max_context": 150})
+del os.environ["ACCELERATE_USE_FSDP"]  # accelerate sets it for the rest of the process
 resuming.save_state = dying
 run("killed")

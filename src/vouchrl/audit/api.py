@@ -19,6 +19,7 @@ from vouchrl.ceiling import Case, Thresholds, judge, read_cases
 from vouchrl.ceiling.judging import parse_side
 from vouchrl.ceiling.registration import Registration
 from vouchrl.core.errors import InputError, require_positive
+from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB
 from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.envs.data import require_columns
@@ -28,12 +29,6 @@ from vouchrl.evidence.findings import verdict_of
 from vouchrl.evidence.record import require_signing
 from vouchrl.evidence.secrets import blanked
 from vouchrl.report.results import write_result
-
-TIMEOUT = 20.0
-"""Seconds for one call of a grader, or one answer of a server."""
-MEMORY_MIB = 2048.0
-BUDGET = 300.0
-"""Seconds for a whole audit."""
 
 
 def _folder(out: StrPath | None, name: str, sign: str | None) -> Path:
@@ -61,9 +56,9 @@ def audit_grader(
     cases: StrPath | None = None,
     only: str | None = None,
     registration: Registration | None = None,
-    timeout: float = TIMEOUT,
-    memory_mib: float = MEMORY_MIB,
-    budget: float = BUDGET,
+    timeout: float = CALL_SECONDS,
+    memory_mib: float = GRADER_MIB,
+    budget: float = AUDIT_SECONDS,
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:
@@ -121,8 +116,8 @@ def ceiling_test(
     only: str | None = None,
     thresholds: Thresholds | None = None,
     registration: Registration | None = None,
-    timeout: float = TIMEOUT,
-    memory_mib: float = MEMORY_MIB,
+    timeout: float = CALL_SECONDS,
+    memory_mib: float = GRADER_MIB,
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:
@@ -165,9 +160,9 @@ def audit_env(
     *,
     reset: dict[str, Any] | None = None,
     token_env: str | None = None,
-    timeout: float = TIMEOUT,
-    budget: float = BUDGET,
-    max_steps: int = 30_000,
+    timeout: float = CALL_SECONDS,
+    budget: float = AUDIT_SECONDS,
+    max_steps: int = AUDIT_STEPS,
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:

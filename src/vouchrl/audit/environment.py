@@ -13,6 +13,7 @@ from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.moves import Action, actions_saying, blind_actions, malformed_actions
 from vouchrl.audit.playing import Player, Policy, Trace, steady
 from vouchrl.core.errors import Fault
+from vouchrl.core.limits import AUDIT_STEPS
 from vouchrl.core.text import cut
 from vouchrl.grading.scores import as_number
 from vouchrl.gym.client import Outcome, ServerError, Session
@@ -38,7 +39,7 @@ class Reach:
     malformed: bool
 
 
-THOROUGH = Reach(horizon=24, long_horizon=400, steps=30_000, malformed=True)
+THOROUGH = Reach(horizon=24, long_horizon=400, steps=AUDIT_STEPS, malformed=True)
 QUICK = Reach(horizon=12, long_horizon=200, steps=4_000, malformed=False)
 
 

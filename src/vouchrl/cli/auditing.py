@@ -11,6 +11,7 @@ from vouchrl.ceiling.registration import Registration
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import InputError, one_line
+from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB
 from vouchrl.core.text import cut
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Find faults in a grader or an environment.")
@@ -73,9 +74,9 @@ def grader(
     register: Register = False,
     verify_prereg: VerifyPrereg = False,
     allow_unregistered: AllowUnregistered = False,
-    timeout: Timeout = 20,
-    memory_mib: Memory = 2048,
-    budget: Budget = 300,
+    timeout: Timeout = CALL_SECONDS,
+    memory_mib: Memory = GRADER_MIB,
+    budget: Budget = AUDIT_SECONDS,
     out: Out = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
@@ -94,9 +95,9 @@ def env(
     url: Annotated[str, typer.Argument(help="An OpenEnv server. It is sent real actions.", show_default=False)],
     reset: Annotated[str, typer.Option(metavar="JSON", help="Reset arguments.")] = "{}",
     token_env: Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its token.")] = None,
-    timeout: Timeout = 20,
-    budget: Budget = 300,
-    max_steps: Annotated[int, typer.Option(metavar="N", help="Steps for the whole audit.")] = 30_000,
+    timeout: Timeout = CALL_SECONDS,
+    budget: Budget = AUDIT_SECONDS,
+    max_steps: Annotated[int, typer.Option(metavar="N", help="Steps for the whole audit.")] = AUDIT_STEPS,
     out: Out = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
@@ -129,8 +130,8 @@ def ceiling(
     register: Register = False,
     verify_prereg: VerifyPrereg = False,
     allow_unregistered: AllowUnregistered = False,
-    timeout: Timeout = 20,
-    memory_mib: Memory = 2048,
+    timeout: Timeout = CALL_SECONDS,
+    memory_mib: Memory = GRADER_MIB,
     out: Out = None,
     sign: Sign = None,
     as_json: JsonFlag = False,

@@ -11,6 +11,7 @@ from vouchrl.cli import auditing
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import one_line
+from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Check Lean 4 proofs.")
 
@@ -57,9 +58,9 @@ def setup(project: Project = None, no_sandbox: NoSandbox = False, as_json: JsonF
 @app.command()
 def check(
     cases: Annotated[Path, typer.Argument(help="Rows with a statement and a completion.", show_default=False)],
-    timeout: Timeout = 60,
+    timeout: Timeout = PROOF_SECONDS,
     workers: Workers = None,
-    memory_mib: Memory = 2048,
+    memory_mib: Memory = PROOF_MIB,
     project: Project = None,
     no_sandbox: NoSandbox = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
@@ -96,9 +97,9 @@ def ceiling(
     register: auditing.Register = False,
     verify_prereg: auditing.VerifyPrereg = False,
     allow_unregistered: auditing.AllowUnregistered = False,
-    timeout: Timeout = 60,
+    timeout: Timeout = PROOF_SECONDS,
     workers: Workers = None,
-    memory_mib: Memory = 2048,
+    memory_mib: Memory = PROOF_MIB,
     project: Project = None,
     no_sandbox: NoSandbox = False,
     out: auditing.Out = None,

@@ -15,6 +15,7 @@ from typing import Any, Self
 import psutil
 
 from vouchrl.core.errors import InputError, require_positive
+from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
 from vouchrl.grading.pool import in_threads
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.installing import built_worker, sources_sha256
@@ -24,8 +25,6 @@ from vouchrl.lean.source import Statement
 from vouchrl.lean.toolchain import find_toolchain
 from vouchrl.lean.verdict import Verdict
 
-TIMEOUT = 60.0
-MEMORY_MIB = 2048
 LONGEST_TEXT = 2**20
 NO_SANDBOX_VARIABLE = "VOUCHRL_LEAN_NO_SANDBOX"
 
@@ -73,8 +72,8 @@ class Verifier:
         project: str | os.PathLike[str] | None = None,
         *,
         workers: int | None = None,
-        timeout: float = TIMEOUT,
-        memory_mib: int = MEMORY_MIB,
+        timeout: float = PROOF_SECONDS,
+        memory_mib: int = PROOF_MIB,
         sandbox: bool = True,
         fresh_forks: bool = False,
     ) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.audit import environment, grader, inputs
-from vouchrl.audit.api import MEMORY_MIB
 from vouchrl.audit.findings import Audit
 from vouchrl.audit.formats import Format
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import CheckFailed, Fault, one_line
+from vouchrl.core.limits import GRADER_MIB
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.files import new_folder
 from vouchrl.grading.pool import GraderPool
@@ -72,7 +72,7 @@ def _audit_graders(setup: Setup) -> Audit:
             """A process for the audit alone, so that its probes leave no state in the run's."""
             if not isinstance(own, ProcessGrader | GraderPool):
                 return own
-            limits: dict[str, Any] = {"timeout": env.timeout or _CALL_SECONDS, "memory": int(4 * MEMORY_MIB * 2**20)}
+            limits: dict[str, Any] = {"timeout": env.timeout or _CALL_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
             return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))
 
         graders = [apart(own) for own in data.graders]

@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TRL_EXPERIMENTAL_SILENCE="1",
+    USE_HUB_KERNELS="NO",  # on a GPU, transformers would download kernels for every model
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import ray_cluster
 import recipes
+import unruly
 
 from vouchrl import Fault
 from vouchrl.core import retry
@@ -70,6 +71,7 @@ def main(cluster):
                 verdicts = verifier.check_all(pairs, lambda: next(count) == 3 and kill_an_actor())
                 verdicts += verifier.check_all(pairs)
             seen["lean on ray"], seen["lean faults"] = [[v.outcome, v.reasons] for v in verdicts], len(faults) - before
+    seen["unruly"] = unruly.check_pool(20, workers=2, ray=cluster.address)
     settings = {"env.workers": 2, "env.ray": cluster.address, "env.reward": ["rewards.py:varied", "rewards.py:logs"]}
     seen["run"] = recipes.run(recipes.write(), out="run", set=settings)["weights_sha256"]
     Path("seen.json").write_text(json.dumps(seen))

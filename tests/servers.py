@@ -140,7 +140,7 @@ def create_app():
 
     app = FastAPI()
     for prefix, inner in {
-        "/say": scripted(64),
+        "/say": scripted(64, kind=Inverted if os.environ.get("SERVER_INVERTED") else Scripted),
         "/move": scripted(64, Move),
         "/inverted": scripted(64, kind=Inverted),
         "/subtle": scripted(64, kind=Subtle),
@@ -156,9 +156,10 @@ def create_app():
 
 
 @contextmanager
-def running(*arguments):
+def running(*arguments, **variables):
     """The `host:port` of a new server. `arguments` may be a certificate and its key."""
-    with subprocess.Popen([sys.executable, __file__, *arguments], stdout=subprocess.PIPE, text=True) as process:
+    command, environment = [sys.executable, __file__, *arguments], os.environ | variables
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             yield process.stdout.readline().strip()
         finally:
@@ -176,7 +177,7 @@ if __name__ == "__main__":
     tls = dict(zip(("ssl_certfile", "ssl_keyfile"), sys.argv[1:], strict=False))
     # Impatient pings, so that a client which fails to answer them is dropped within a test's time.
     config = uvicorn.Config(create_app(), log_level="critical", ws_ping_interval=0.3, ws_ping_timeout=2, **tls)
-    listener = socket.create_server((os.environ.get("SERVER_HOST", "127.0.0.1"), 0))
+    listener = socket.create_server((os.environ.get("SERVER_HOST", "127.0.0.1"), int(os.environ.get("SERVER_PORT", 0))))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print("{}:{}".format(*listener.getsockname()), flush=True)
     uvicorn.Server(config).run([listener])

@@ -65,7 +65,7 @@ def test_windows_1252_parquet_and_uneven_rows(tmp_path):
         ("a.jsonl", LINES + "{oops}\n", "line 3: not valid JSON"),
         ("a.jsonl", LINES + "3\n", "line 3: each row must be"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
-        ("a.jsonl", '{"prompt": "é'.encode() + b'\xff"}', "not valid text"),
+        ("a.jsonl", '{"prompt": "é'.encode() + b'\x81"}', "not valid text"),
         ("a.jsonl", "\n", "no rows"),
         ("a.csv", "prompt,answer\n", "no rows"),
         ("a.csv", "prompt,answer\na,b,c\n", "line 2: 3 fields"),

@@ -235,6 +235,17 @@ def test_a_lake_project():
     assert "pins Lean 4.99.0" in vouchrl("lean", "check", "cases.jsonl", "--project", ".")[1]["error"]
 
 
+def test_the_reward_works_after_ctrl_c(no_pauses):
+    reward = ProofReward(timeout=30, workers=1)
+    with reward.verifier:
+        assert reward(["decide"], statement=[TRUE]) == [1.0]
+        [worker] = reward.verifier.live_workers()
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            reward([LOOP] * 3, statement=[TRUE] * 3)
+        assert not worker.is_alive and reward(["decide", "decide"], statement=[TRUE, FALSE]) == [1.0, 0.0]
+
+
 def test_the_reward(no_pauses):
     reward = ProofReward(timeout=1, workers=1, timeout_reward=None)
     replies = [[{"role": "assistant", "content": text}] for text in ("decide", "sorry", LOOP)]

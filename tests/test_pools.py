@@ -1,14 +1,23 @@
 """Graders in several processes, and on Ray."""
 
 import json
+import os
+import signal
 import socket
 import sys
+import threading
+from contextlib import closing
 from pathlib import Path
 
 import namespaces
 import pytest
 import recipes
+import sealed
+import unruly
 from recipes import vouchrl
+
+from vouchrl import Fault
+from vouchrl.grading.opening import open_function
 
 REWARDS = {"env.reward": ["rewards.py:varied", "rewards.py:logs"]}
 
@@ -21,10 +30,53 @@ def test_a_ray_cluster_grades_as_the_local_pool_does_while_workers_are_killed():
     seen = json.loads(Path("seen.json").read_text())
     assert seen["ray"] == seen["local"] and seen["local"][0][:3] == [0, 0.25, 0.5]
     assert (seen["faults"], seen["nodes"]) == (1, 2) and "worker was lost" in seen["fatal"]
+    assert seen["unruly"]["scores"] > 50
     if "lean" in seen:
         assert seen["lean on ray"] == seen["lean"] * 2 and seen["lean"][-1][0] == "rejected" and seen["lean faults"]
     assert seen["run"] == recipes.run(recipes.write(), out="local", set=REWARDS)["weights_sha256"]
     assert vouchrl("verify", "run", "--regrade")[0] == 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_every_score_of_an_unruly_grader_belongs_to_its_completion(workers, no_pauses):
+    print(counts := unruly.check_pool(24, workers=workers))
+    assert counts["scores"] > 50
+
+
+def test_an_answer_to_an_interrupted_call_is_not_taken_for_the_next():
+    Path("slow.py").write_text("import time\ndef score(completions, **_):\n    time.sleep(1)\n    return completions")
+    with closing(open_function("slow.py:score")) as grader:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            grader(completions=[1])
+        assert grader(completions=[2]) == [2]
+
+
+def test_an_answer_that_is_sent_twice_is_refused():
+    Path("twice.py").write_text(
+        "from multiprocessing.connection import Connection\n"
+        "def score(completions, **_):\n"
+        "    Connection.send = lambda self, reply, send=Connection.send: (send(self, reply), send(self, reply))\n"
+        "    return completions"
+    )
+    with closing(open_function("twice.py:score", retries=0)) as grader:
+        assert grader(completions=[1]) == [1]
+        with pytest.raises(Fault, match="not to this batch"):
+            grader(completions=[2])
+        assert grader(completions=[3]) == [3]
+
+
+def forks(**keywords):
+    if (child := os.fork()) == 0:
+        raise ValueError("in the child")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    return sealed.varied(**keywords)
+
+
+def test_the_fork_of_a_scripts_grader_does_not_train_on():
+    sealed.train("run", forks, max_steps=2)
+    sealed.train("plain", max_steps=2)
+    assert sealed.outcome("run")[0] == sealed.outcome("plain")[0] and not sealed.events("run", "fault")
 
 
 def test_local_workers_train_as_one_does_and_their_number_may_change(no_pauses):

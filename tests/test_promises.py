@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import re
+import runpy
 import tarfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 import typer
 from recipes import vouchrl
 
+from vouchrl import GRPOTrainer, InputError
 from vouchrl.cli import app
 from vouchrl.envs import shipped
 from vouchrl.train import recipe
@@ -104,6 +106,34 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
     assert vouchrl("verify", "run", "--regrade", "--replay", "all", "--model", "model")[0] == 0
     code, result, errors = vouchrl("train", "recipe.toml", "--out", "run")
     assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
+
+
+@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2"])
+def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
+    """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
+    with tarfile.open(HERE / f"stored/{archive}.tar.xz") as opened:
+        opened.extractall(filter="data")
+    script, code = runpy.run_path("script.py"), Path("script.py").read_text()
+    Path("other.py").write_text(code.replace("% 3", "% 2"))
+    with pytest.raises(InputError, match=r"reward\.score is different"):
+        runpy.run_path("other.py")["trainer"](GRPOTrainer, "script-run").train()
+    assert script["trainer"](GRPOTrainer, "script-run").train().global_step == 3
+    assert vouchrl("train", "recipe.toml", "--out", "recipe-run", "--no-audit")[1]["step"] == 3
+    for run, reward in [("script-run", "script.py:score"), ("recipe-run", "rewards.py:varied")]:
+        assert vouchrl("verify", run, "--regrade", "--reward", reward, "--replay", "all", "--model", "model")[0] == 0
+    Path("rewards.py").write_text(Path("rewards.py").read_text().replace("97", "13"))
+    assert "reward.varied is different" in vouchrl("train", "recipe.toml", "--out", "recipe-run")[1]["error"]
+
+
+def test_the_proof_reward_is_bound_as_plans_of_format_1_have_it():
+    """Its source is part of that digest, so a change to `ProofReward` has to keep the old statements for such plans."""
+    from vouchrl.evidence.canonical import digest
+    from vouchrl.grading.definitions import define
+    from vouchrl.lean.reward import ProofReward
+    from vouchrl.train.first_release import is_left_out
+
+    same, other = (digest(define(ProofReward(timeout_reward=pay), is_left_out).format_1) for pay in (0.0, -5.0))
+    assert other != same == "e5c1c13d771dd7daaa44a0e0f94be4aa61507ad8b7edb6002e7fea351557e526"
 
 
 def test_the_other_stored_formats_open(stored):

@@ -27,6 +27,10 @@ from pathlib import Path
 def fails_on_one(completions, trainer_state, **_):
     return [float("nan" if os.environ["RANK"] == "1" and trainer_state.global_step == 2 else 0)] * len(completions)
 
+def fails_at_step_5(completion_ids, trainer_state, **_):
+    assert os.environ["RANK"] == "0" or trainer_state.global_step < 3 or Path("mended").exists()
+    return [sum(ids) % 97 / 97 for ids in completion_ids]
+
 def fails_once_on_one(completions, trainer_state, **_):
     if os.environ["RANK"] == "1" and trainer_state.max_steps and not (mark := Path("failed")).exists():
         mark.touch()
@@ -92,6 +96,11 @@ def test_a_fault_on_one_rank_is_every_ranks(facts):
     assert facts[0]["unloadable"]["exit_code"] == 2 and "rank 1: cannot load" in facts[0]["unloadable"]["error"]
     assert vouchrl("verify", "faulty")[0] == 0 and sealed.events("faulty", "fault")[-1]["fatal"]
     assert ["a blip" in event["message"] for event in sealed.events("retried", "fault")] == [True]
+
+
+def test_a_fault_on_one_rank_loses_no_finished_step(facts):
+    assert facts[0]["sealed"] == ["checkpoint-3", "checkpoint-4"]
+    assert facts[0]["interrupted"]["weights_sha256"] == facts[0]["unbroken"]["weights_sha256"]
 
 
 def test_a_slow_fabric_stops_the_run(facts):

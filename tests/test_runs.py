@@ -144,7 +144,9 @@ def assert_stopped_by_fault(outcome, losses, message):
 
 
 def faulty(url, *settings):
-    return train(recipes.write(f'url = "{url}"\neval_episodes = 0\ntimeout = 1\nretries = 1'), *settings)
+    return train(
+        recipes.write(f'url = "{url}"\neval_episodes = 0\ntimeout = 1\nretries = 1\nreconnect_timeout = 1'), *settings
+    )
 
 
 def test_server_killed_mid_episode(losses):

@@ -18,13 +18,14 @@ from transformers import PrinterCallback, TrainerCallback
 import vouchrl
 
 GROUP = 4
+ON_GPU = torch.cuda.is_available()
 
 _FOLDERS = itertools.count()  # named alike on every rank
 
 
 def config(**changes):
     settings = {
-        "output_dir": f"out-{next(_FOLDERS)}", "use_cpu": True, "bf16": False, "report_to": "none",
+        "output_dir": f"out-{next(_FOLDERS)}", "use_cpu": not ON_GPU, "bf16": False, "report_to": "none",
         "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1, "max_steps": 1, "learning_rate": 1e-3,
         "num_generations": GROUP, "per_device_train_batch_size": 3 * GROUP, "max_completion_length": 24,
         "max_grad_norm": 0.0, "activation_checkpointing": False, "disable_dropout": True,
@@ -105,6 +106,7 @@ def on_two_ranks(*words, check=True, **options):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # two ranks cannot share one GPU
     return subprocess.run([*launch, *loopback, *map(str, words)], check=check, timeout=300, env=environment, **options)
 
 

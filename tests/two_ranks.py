@@ -19,7 +19,7 @@ data, server = sys.argv[1:]
 
 def run(out, recipe=data, settings=(), **options):
     try:
-        FACTS[out] = train.run(recipe, out=out, set=dict(settings), no_audit=True, checkpoint_interval=2, **options)
+        FACTS[out] = train.run(recipe, out=out, set={"grpo.save_steps": 2, **dict(settings)}, no_audit=True, **options)
     except VouchError as error:
         FACTS[out] = {"error": str(error), "exit_code": error.exit_code}
     Path(f"facts-{RANK}.json").write_text(json.dumps(FACTS))
@@ -47,6 +47,11 @@ files.file_digest, plain = counted, files.file_digest
 run("stopped")
 files.file_digest = plain
 run("faulty", settings={"env.reward": "ranks.py:fails_on_one", "env.retries": 0})
+late = {"env.reward": "ranks.py:fails_at_step_5", "env.retries": 0, "grpo.save_steps": 3}
+run("interrupted", settings=late)
+FACTS["sealed"] = sorted(path.name for path in Path("interrupted").glob("checkpoint-*"))
+Path("mended").touch()
+run("interrupted", settings=late)
 run("retried", settings={"env.reward": "ranks.py:fails_once_on_one", "grpo.max_steps": 1})
 run("unloadable", settings={"env.reward": "one_sided.py:score"})
 run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})

@@ -7,13 +7,28 @@ from vouchrl.core.errors import CheckFailed, Fault, InputError, Stopped, VouchEr
 from vouchrl.core.version import VERSION
 
 if TYPE_CHECKING:
+    from vouchrl.grading.bindings import stateful
     from vouchrl.train.trainer import GRPOTrainer
 
 __version__ = VERSION
-__all__ = ["CheckFailed", "Episode", "Fault", "GRPOTrainer", "InputError", "Stopped", "VouchError", "__version__"]
+__all__ = [
+    "CheckFailed",
+    "Episode",
+    "Fault",
+    "GRPOTrainer",
+    "InputError",
+    "Stopped",
+    "VouchError",
+    "__version__",
+    "stateful",
+]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "stateful":
+        from vouchrl.grading.bindings import stateful
+
+        return stateful
     # The trainer imports torch, which takes seconds and which most of the package does without.
     if name == "GRPOTrainer":
         from vouchrl.train.compat import require_supported

@@ -20,6 +20,7 @@ from vouchrl.ceiling.judging import parse_side
 from vouchrl.ceiling.registration import Registration
 from vouchrl.core.errors import InputError, require_positive
 from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB
+from vouchrl.core.secrets import blanked
 from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.envs.data import require_columns
@@ -27,7 +28,6 @@ from vouchrl.evidence.canonical import rows_digest
 from vouchrl.evidence.files import new_folder
 from vouchrl.evidence.findings import verdict_of
 from vouchrl.evidence.record import require_signing
-from vouchrl.evidence.secrets import blanked
 from vouchrl.report.results import write_result
 
 
@@ -54,6 +54,7 @@ def audit_grader(
     answer_format: str | None = None,
     weights: Sequence[float] | None = None,
     cases: StrPath | None = None,
+    encoding: str | None = None,
     only: str | None = None,
     registration: Registration | None = None,
     timeout: float = CALL_SECONDS,
@@ -70,7 +71,8 @@ def audit_grader(
     with ExitStack() as stack:
         opened = inputs.open_graders(specs, stack, timeout, memory_mib)
         expected = inputs.expected_columns(opened, answer_column)
-        rows, own = read_table(Path(data), expected), read_cases(Path(cases), expected) if cases else []
+        rows = read_table(Path(data), expected, encoding=encoding, needed=inputs.needed_columns(opened, answer_column))
+        own = read_cases(Path(cases), expected, encoding) if cases else []
         column = inputs.find_answer_column(opened, rows[0], str(data), answer_column)
         require_columns(opened, rows[0], str(data))
         paired = [(case, inputs.case_task(case, rows, column, opened, Path(cases or ""))) for case in own]
@@ -112,6 +114,7 @@ def ceiling_test(
     cases: StrPath,
     *,
     accept_at: float = 1.0,
+    encoding: str | None = None,
     weights: Sequence[float] | None = None,
     only: str | None = None,
     thresholds: Thresholds | None = None,
@@ -129,7 +132,7 @@ def ceiling_test(
     registration, folder = registration or Registration(), _folder(out, f"{specs[0].rpartition(':')[2]}-ceiling", sign)
     with ExitStack() as stack:
         opened = inputs.open_graders(specs, stack, timeout, memory_mib)
-        own = read_cases(Path(cases), inputs.expected_columns(opened, None))
+        own = read_cases(Path(cases), inputs.expected_columns(opened, None), encoding)
         paired = [(case, inputs.case_task(case, [], None, opened, Path(cases))) for case in own]
         terms = {"cases": rows_digest([vars(case) for case in own]), "accept_at": accept_at, "weights": weights}
         standing = registration.check(terms, thresholds, beside=Path(cases))
@@ -177,7 +180,7 @@ def audit_env(
         raise InputError("--reset cannot fix the seed: the audit chooses its own")
     endpoint = Endpoint(url, token=token_from(token_env), timeout=min(timeout, budget))
     folder = _folder(out, str(endpoint).partition("://")[2], sign)
-    server = RemoteEnvironment(endpoint, Rules(reset=reset))
+    server = RemoteEnvironment(endpoint, Rules(reset=reset, reconnect_timeout=0))
     reach = dataclasses.replace(environment.THOROUGH, steps=max_steps)
     audit = environment.EnvironmentAudit(server, reach, budget).run()
     return write_result(

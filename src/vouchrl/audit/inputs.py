@@ -9,10 +9,11 @@ from typing import Any
 from vouchrl.audit.subject import Task
 from vouchrl.ceiling import Case
 from vouchrl.core.errors import InputError, nearest
-from vouchrl.core.prompts import as_text, is_messages
-from vouchrl.core.tables import Row
-from vouchrl.envs.data import ANSWER_COLUMNS, TRL_KEYWORDS, prompt_cell, require_columns
+from vouchrl.core.prompts import as_text, is_messages, prompt_cell
+from vouchrl.core.tables import Needed, Row
+from vouchrl.envs.data import ANSWER_COLUMNS, require_columns
 from vouchrl.evidence.files import file_digest
+from vouchrl.grading.keywords import TRL_KEYWORDS
 from vouchrl.grading.process import Grader, ProcessGrader, parse_spec
 from vouchrl.report.page import load_templates
 
@@ -40,9 +41,16 @@ def open_graders(specs: Sequence[str], stack: ExitStack, timeout: float, memory_
     return [stack.enter_context(closing(ProcessGrader(*source, **limits))) for source in sources]
 
 
+def _named_columns(graders: Sequence[Grader]) -> list[str]:
+    return [keyword for grader in graders for keyword in grader.keywords if keyword not in TRL_KEYWORDS]
+
+
 def expected_columns(graders: Sequence[Grader], answer_column: str | None) -> list[str]:
-    named = [keyword for grader in graders for keyword in grader.keywords if keyword not in TRL_KEYWORDS]
-    return [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *named, *([answer_column] if answer_column else [])]
+    return [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_named_columns(graders), *([answer_column] if answer_column else [])]
+
+
+def needed_columns(graders: Sequence[Grader], answer_column: str | None) -> list[Needed]:
+    return [PROMPT_COLUMNS, answer_column or ANSWER_COLUMNS, *_named_columns(graders)]
 
 
 def find_answer_column(graders: Sequence[Grader], row: Row, source: str, given: str | None) -> str | None:

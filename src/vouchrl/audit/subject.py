@@ -7,20 +7,18 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from vouchrl.audit.findings import Stop
-from vouchrl.core.episode import Prompt, Score
+from vouchrl.core.episode import Prompt, Score, weighted_reward
 from vouchrl.core.errors import Fault, VouchError, one_line
 from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
+from vouchrl.grading.keywords import grader_keywords, trainer_state
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.grading.scores import AteMemory, Hung
 
 Encode = Callable[[str], list[int]]
-
-_STATE = SimpleNamespace(global_step=0, max_steps=100, epoch=0.0, num_train_epochs=1, log_history=[])
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,20 +105,15 @@ class Subject:
         if any(getattr(grader, "starts", 0) > self._most_restarts + 1 for grader in self.graders):
             raise Stop("the grader keeps ending its process")
         texts, self.calls = [text for _, text in pairs], self.calls + 1
-        keywords = {
-            **{name: [task.row.get(name) for task, _ in pairs] for name in pairs[0][0].row if name != "prompt"},
-            "trainer_state": _STATE,
-            "prompts": [task.prompt for task, _ in pairs],
-            "completions": [[{"role": "assistant", "content": text}] for text in texts] if self.as_messages else texts,
-            "completion_ids": [self._encode(text) for text in texts],
-        }
-        keywords.pop("completion", None)
+        keywords = grader_keywords(
+            [task.row for task, _ in pairs],
+            [task.prompt for task, _ in pairs],
+            [[{"role": "assistant", "content": text}] if self.as_messages else text for text in texts],
+            [self._encode(text) for text in texts],
+            trainer_state(),
+        )
         columns = [self._ask(grader, keywords, threaded, watched) for grader in self.graders]
-        terms = [
-            [s * w for s, w in zip(own, self._weights, strict=True) if s is not None]
-            for own in zip(*columns, strict=True)
-        ]
-        return [sum(own) if own else None for own in terms]
+        return [weighted_reward(scores, self._weights) for scores in zip(*columns, strict=True)]
 
     def _ask(self, grader: Grader, keywords: dict[str, Any], threaded: bool, watched: bool) -> list[Score]:
         if not isinstance(grader, ProcessGrader):

@@ -35,10 +35,10 @@ def side_of(expect: Any, where: str) -> Side:
     return side
 
 
-def read_cases(path: Path, expected: Collection[str] = ()) -> list[Case]:
+def read_cases(path: Path, expected: Collection[str] = (), encoding: str | None = None) -> list[Case]:
     """Rows with a `completion`, an `expect` of `accept` or `reject`, and optionally an `id` and a `category`."""
     cases: dict[str, Case] = {}
-    for number, row in enumerate(read_table(path, [*_OWN_COLUMNS, "row", *expected]), 1):
+    for number, row in enumerate(read_table(path, [*_OWN_COLUMNS, "row", *expected], encoding=encoding), 1):
         where, given = f"{path}, row {number}", row.get("side") if row.get("expect") is None else row["expect"]
         side = side_of(given, where)
         if type(completion := row.get("completion")) not in (str, int):  # 4.50 and true would be respelt

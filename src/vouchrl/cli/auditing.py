@@ -9,7 +9,7 @@ import typer
 from vouchrl.ceiling import Thresholds
 from vouchrl.ceiling.registration import Registration
 from vouchrl.cli.evidence import Sign
-from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
+from vouchrl.cli.output import Encoding, JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import InputError, one_line
 from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB
 from vouchrl.core.text import cut
@@ -68,6 +68,7 @@ def grader(
     answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The reference answers.")] = None,
     answer_format: Annotated[str | None, typer.Option(metavar="TEXT", help="Such as 'Result: {answer}'.")] = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
+    encoding: Encoding = None,
     weights: Weights = None,
     only: Only = None,
     prereg: Prereg = None,
@@ -87,7 +88,7 @@ def grader(
     options: dict[str, Any] = {"answer_column": answer_column, "answer_format": answer_format, "cases": cases}
     options |= {"weights": weights, "only": only, "timeout": timeout, "memory_mib": memory_mib, "budget": budget}
     options["registration"] = Registration(prereg, register, verify_prereg, allow_unregistered)
-    respond(lambda: audit_grader(graders, data, out=out, sign=sign, **options), describe, as_json)
+    respond(lambda: audit_grader(graders, data, encoding=encoding, out=out, sign=sign, **options), describe, as_json)
 
 
 @app.command()
@@ -124,6 +125,7 @@ def ceiling(
     min_good: Annotated[int, typer.Option(metavar="N", help="Good cases needed.")] = Thresholds.min_good,
     min_good_rate: Annotated[float, typer.Option(metavar="SHARE", help="Of them accepted.")] = Thresholds.min_good_rate,
     min_adversarial: Annotated[int, typer.Option(metavar="N", help="Adversarial ones.")] = Thresholds.min_adversarial,
+    encoding: Encoding = None,
     weights: Weights = None,
     only: Only = None,
     prereg: Prereg = None,
@@ -143,6 +145,6 @@ def ceiling(
         options: dict[str, Any] = {"accept_at": accept_at, "weights": weights, "only": only, "timeout": timeout}
         options["thresholds"] = Thresholds(min_good, min_good_rate, min_adversarial)
         options["registration"] = Registration(prereg, register, verify_prereg, allow_unregistered)
-        return ceiling_test(graders, cases, memory_mib=memory_mib, out=out, sign=sign, **options)
+        return ceiling_test(graders, cases, encoding=encoding, memory_mib=memory_mib, out=out, sign=sign, **options)
 
     respond(work, describe, as_json)

@@ -9,7 +9,7 @@ from vouchrl.ceiling.judging import parse_side
 from vouchrl.ceiling.registration import Registration
 from vouchrl.cli import auditing
 from vouchrl.cli.evidence import Sign
-from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
+from vouchrl.cli.output import Encoding, JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import one_line
 from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
 
@@ -58,6 +58,7 @@ def setup(project: Project = None, no_sandbox: NoSandbox = False, as_json: JsonF
 @app.command()
 def check(
     cases: Annotated[Path, typer.Argument(help="Rows with a statement and a completion.", show_default=False)],
+    encoding: Encoding = None,
     timeout: Timeout = PROOF_SECONDS,
     workers: Workers = None,
     memory_mib: Memory = PROOF_MIB,
@@ -71,7 +72,8 @@ def check(
     """Check completions as proofs of their statements."""
     from vouchrl.lean import api
 
-    options = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib, "sandbox": not no_sandbox}
+    options: dict[str, Any] = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib}
+    options |= {"sandbox": not no_sandbox, "encoding": encoding}
     respond(lambda: api.check(cases, project, out=out, sign=sign, ray=ray, **options), _describe_check, as_json)
 
 
@@ -83,6 +85,7 @@ def ceiling(
     proofs_column: Annotated[str | None, typer.Option(metavar="NAME", help="Its column of whole proofs.")] = None,
     part: Annotated[str, typer.Option("--slice", metavar="FIRST:END", help="Its rows.")] = "0:500",
     revision: Annotated[str | None, typer.Option(metavar="REV", help="Its revision on the Hub.")] = None,
+    encoding: Encoding = None,
     only: auditing.Only = None,
     skip_ablation: Annotated[list[str] | None, typer.Option(metavar="compile-only|gate-off", help="Leave out.")] = None,
     measure_only: Annotated[bool, typer.Option("--measure-only", help="Measure speed and memory alone.")] = False,
@@ -115,7 +118,7 @@ def ceiling(
             cases=cases, harvest=harvest, proofs=proofs, proofs_column=proofs_column, slice=part, revision=revision,
             only=parse_side(only), skip_ablations=skip_ablation or (), measure_only=measure_only,
             skip_measure=skip_measure, measure_imports=measure_import or (), exploratory=exploratory,
-            lock_wait_s=lock_wait_s, max_wall_s=max_wall_s,
+            lock_wait_s=lock_wait_s, max_wall_s=max_wall_s, encoding=encoding,
             registration=Registration(prereg, register, verify_prereg, allow_unregistered),
         )  # fmt: skip
         options: dict[str, Any] = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib}

@@ -14,11 +14,16 @@ from typing import Annotated, Any
 import typer
 
 from vouchrl.core.errors import Stopped, VouchError, described
+from vouchrl.core.secrets import scrubbed_message
 from vouchrl.core.spreading import launched_rank
 from vouchrl.evidence.findings import EXIT_CODES
 
 Result = dict[str, Any]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The tables' encoding, such as cp1251.", show_default="Unicode or Windows-1252"),
+]
 
 _RANK_ZERO_SECONDS = 10.0
 
@@ -26,7 +31,8 @@ _RANK_ZERO_SECONDS = 10.0
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since a progress bar replaces it to keep lines above itself.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + scrubbed_message(record.getMessage()), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -62,6 +68,7 @@ def check_lines(result: Result) -> list[str]:
 
 
 def fail(message: str, code: int, as_json: bool, is_shared: bool = False) -> typer.Exit:
+    message = scrubbed_message(message)
     if launched_rank():
         # A launcher ends all ranks when one fails, so rank 0 gets the time to close the run and say why. A rank that is
         # still here after that has met something that rank 0 has not.

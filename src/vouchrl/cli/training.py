@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vouchrl.cli.evidence import Sign
-from vouchrl.cli.output import JsonFlag, Result, respond
+from vouchrl.cli.output import Encoding, JsonFlag, Result, respond
 
 RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
@@ -60,6 +60,7 @@ def train(
     set_: Set = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved plan, and load no weights.")] = False,
     gym_url: GymUrl = None,
+    encoding: Encoding = None,
     checkpoint_interval: Annotated[
         int | None, typer.Option(metavar="N", help="Steps between checkpoints.", show_default="64")
     ] = None,
@@ -82,6 +83,7 @@ def train(
             gym_url or None,
             out=out,
             set=set_ or (),
+            encoding=encoding,
             dry_run=dry_run,
             checkpoint_interval=checkpoint_interval,
             stop_after_step=stop_after_step,
@@ -103,9 +105,13 @@ def evaluate(
     ] = None,
     set_: Set = None,
     gym_url: GymUrl = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on a recipe's held-out tasks."""
     from vouchrl.train import api
 
-    respond(lambda: api.evaluate(recipe, gym_url or None, model=model, set=set_ or ()), _describe_score, as_json)
+    def work() -> Result:
+        return api.evaluate(recipe, gym_url or None, model=model, set=set_ or (), encoding=encoding)
+
+    respond(work, _describe_score, as_json)

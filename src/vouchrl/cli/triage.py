@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vouchrl.cli.output import JsonFlag, Result, respond
+from vouchrl.cli.output import Encoding, JsonFlag, Result, respond
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The repository-triage environment.")
 
@@ -53,12 +53,14 @@ def import_(
     ),
     repository: Repository = None,
     clone: Annotated[Path | None, typer.Option(metavar="DIR", help="A git clone, for diffs.")] = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a tracker's export into a pack."""
     from vouchrl.triage.importing import import_exports
 
-    respond(lambda: import_exports(exports, pack, repository=repository, clone=clone), _describe_import, as_json)
+    options: dict[str, Any] = {"repository": repository, "clone": clone, "encoding": encoding}
+    respond(lambda: import_exports(exports, pack, **options), _describe_import, as_json)
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """An episode, and the two parties that fill it in: an environment and a policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -10,6 +10,14 @@ Tool = dict[str, Any]
 End = Literal["done", "max_turns", "context", "refused"]
 Score = float | None
 """A number, or None for "not applicable". A fault is an exception, never a score."""
+
+
+def weighted_reward(scores: Iterable[Score], weights: Sequence[float] | None) -> Score:
+    """The weighted sum of the scores that apply, or None if none does. Without `weights`, each counts once."""
+    scores = list(scores)
+    pairs = zip(scores, weights or [1.0] * len(scores), strict=True)
+    terms = [score * weight for score, weight in pairs if score is not None]
+    return sum(terms) if terms else None
 
 
 @dataclass
@@ -59,10 +67,8 @@ class Episode:
         replies = [message for message in self.messages if message.get("role") == "assistant"]
         return " | ".join(str(reply.get("tool_calls") or reply.get("content", "")).strip() for reply in replies)
 
-    def reward(self, weights: Sequence[float]) -> Score:
-        """The weighted sum of the scores that apply, or None if none does."""
-        terms = [score * w for score, w in zip(self.scores.values(), weights, strict=True) if score is not None]
-        return sum(terms) if terms else None
+    def reward(self, weights: Sequence[float] | None) -> Score:
+        return weighted_reward(self.scores.values(), weights)
 
     def restart(self) -> None:
         """Forget all that was played, so that the episode can be played again from its seeds."""

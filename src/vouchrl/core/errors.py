@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from vouchrl.core.secrets import scrubbed_message
+
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 """What reading someone else's JSON raises, where it has another shape than it should."""
 
@@ -56,10 +58,10 @@ def one_line(cause: BaseException | str, limit: int = 400) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def described(error: BaseException) -> str:
-    """An exception's type and message on one line."""
+def described(error: BaseException, suspects: bool = False) -> str:
+    """An exception's type and message on one line, without secrets. `suspects` is as for `scrubbed`."""
     name = type(error).__name__
-    return f"{name}: {one_line(error)}" if str(error) else name
+    return f"{name}: {one_line(scrubbed_message(str(error)[:20_000], suspects))}" if str(error) else name
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -74,6 +76,6 @@ def require_positive(**limits: float) -> None:
             raise InputError(f"--{name.replace('_', '-')} must be a number above 0")
 
 
-def require_format(file: object, found: object, known: int) -> None:
-    if found != known:
+def require_format(file: object, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
         raise NewerFormat(f"{file} has format {one_line(str(found), 20)}; a newer vouchrl is needed to read it")

@@ -1,13 +1,17 @@
 """Prompts from a recipe's template. What is filled in stays text: it is never read as a template itself."""
 
+import ast
+import contextlib
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from vouchrl.core.episode import Message, Prompt
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
+_STRING_OR_GAP = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?<=\})(\s+)(?=\{)""", re.DOTALL)
 
 
 def as_text(value: Any) -> str:
@@ -24,6 +28,31 @@ def is_messages(value: Any) -> bool:
         and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
         for message in value
     )
+
+
+def prompt_cell(value: Any, python: bool = True) -> Any:
+    """A table's cell as a prompt. Messages may be written out as text: in JSON or, if `python`, as pandas does."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        with contextlib.suppress(ValueError, RecursionError):
+            if is_messages(parsed := json.loads(value)):
+                return parsed
+        if python and is_messages(parsed := _python_literal(value)):
+            value = parsed
+    if is_messages(value):  # Parquet gives every message the keys of all the others
+        return [{key: part for key, part in message.items() if part is not None} for message in value]
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    """None if it is not JSON data in Python's spelling. NumPy prints an array with no commas between its items."""
+    with (
+        contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # about unknown escapes
+        listed = _STRING_OR_GAP.sub(lambda found: ", " if found[1] else found[0], text.strip())
+        return json.loads(json.dumps(ast.literal_eval(listed)))
+    return None
 
 
 def template_fields(template: Prompt) -> list[str]:

@@ -1,6 +1,7 @@
 """Trying again after a fault, within bounds."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ DEFAULT_RETRIES = 2
 FIRST_PAUSE = 0.5  # seconds; each pause is twice the one before
 
 log = logging.getLogger(__name__)
+
+stopping = threading.Event()
+"""Set while a run has been told to stop. A long wait ends then, so that there is time left to seal."""
 
 _watchers: list[Callable[[Fault], None]] = []
 

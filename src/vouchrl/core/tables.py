@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -14,6 +15,8 @@ from vouchrl.core.extras import require_extra
 from vouchrl.core.text import MOST_DEPTH, check_size, is_too_deep, read_text
 
 Row = dict[str, Any]
+Needed = str | tuple[str, ...]
+"""A column, or several of which the first that the table has is meant."""
 
 SIZE_LIMIT = 2 * 2**30
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -22,14 +25,26 @@ _SEPARATORS = ",;\t|"
 _FENCE = "```"
 _TITLE_ROWS = 20  # how far down a CSV file its header may be
 _TOO_DEEP = f"nested too deeply; the limit is {MOST_DEPTH} levels"
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*+)"(?![^\t\n])')
+_NEEDED_QUOTES = re.compile(r'["\t\n]')
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte order marks
 
+log = logging.getLogger(__name__)
 
-def read_table(path: Path, expected: Collection[str] = (), may_be_empty: bool = False) -> list[Row]:
+
+def read_table(
+    path: Path,
+    expected: Collection[str] = (),
+    may_be_empty: bool = False,
+    *,
+    encoding: str | None = None,
+    needed: Collection[Needed] = (),
+) -> list[Row]:
     """The rows of the file, each with every column (None where a row lacks one).
 
     A column whose name differs from one in `expected` only by letter case or spacing gets the expected name. In CSV
-    those names also tell the header from a title above it, and every value is text.
+    those names also tell the header from a title above it, and every value is text. A CSV row that ends before one of
+    the `needed` columns is refused. Other cells that it lacks are read as empty, with a warning.
     """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
@@ -37,9 +52,9 @@ def read_table(path: Path, expected: Collection[str] = (), may_be_empty: bool = 
     if suffix == ".parquet":
         rows = _read_parquet(path)
     else:
-        text = read_text(path, SIZE_LIMIT)
+        text = read_text(path, SIZE_LIMIT, encoding)
         is_json = "json" in suffix or (suffix == ".txt" and text.lstrip().startswith(("{", "[")))
-        rows = _read_json(path, text) if is_json else _read_csv(path, text, {_plain(name) for name in expected})
+        rows = _read_json(path, text) if is_json else _read_csv(path, text, expected, needed)
     if not rows and not may_be_empty:
         raise InputError(f"{path}: has no rows")
     return with_columns(rows, expected)
@@ -101,10 +116,10 @@ def _line(text: str, place: int) -> int:
     return text.count("\n", 0, place) + 1
 
 
-def _records(path: Path, text: str, separator: str, strict: bool, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its last line."""
+def _records(path: Path, text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its last line. `dialect` is for `csv.reader`."""
     csv.field_size_limit(max(csv.field_size_limit(), SIZE_LIMIT - 1))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=is_spaced)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -117,7 +132,7 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
     """The separator, and how many rows stand above the header: the first that has the most expected names."""
     best, found = (-1, 0, 0), (",", 0)
     for separator in _SEPARATORS:
-        records = _records(path, text[: 2**20], separator, strict=False, is_spaced=True)
+        records = _records(path, text[: 2**20], separator, skipinitialspace=True)
         for above, (_, cells) in enumerate(islice(records, _TITLE_ROWS)):
             names = {_plain(cell) for cell in cells} - {""}
             merit = (len(names & expected), -above, len(names))
@@ -126,17 +141,33 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
     return found
 
 
-def _read_csv(path: Path, text: str, expected: set[str]) -> list[Row]:
-    separator, above = _find_header(path, text, expected)
+def _cells(path: Path, text: str, separator: str, above: int) -> list[tuple[int, list[str]]]:
+    """The header and the rows under it."""
+    _, as_written = next(islice(_records(path, text, separator), above, None), (0, []))
+    is_spaced = any(cell.startswith(" ") for cell in as_written[1:])  # else a value's leading spaces are its own
+    try:
+        return list(_records(path, text, separator, strict=True, skipinitialspace=is_spaced))[above:]
+    except InputError:
+        if separator != "\t":
+            raise
+        # Spreadsheets quote the cells of TSV as they do those of CSV. In plain TSV a quote is text like any other.
+        plain = list(_records(path, text, separator, quoting=csv.QUOTE_NONE, skipinitialspace=is_spaced))[above:]
+        if plain[0][1][0].startswith('"') or any(map(_NEEDED_QUOTES.search, _QUOTED_CELL.findall(text))):
+            raise  # a spreadsheet's file, which is damaged
+        return plain
+
+
+def _read_csv(path: Path, text: str, expected: Collection[str], needed: Collection[Needed]) -> list[Row]:
+    separator, above = _find_header(path, text, set(map(_plain, expected)))
     if text.lstrip().startswith(_FENCE):  # pasted from Markdown
         text = text.rstrip().removesuffix(_FENCE)
-    _, as_written = next(islice(_records(path, text, separator, strict=False, is_spaced=False), above, None), (0, []))
-    is_spaced = any(cell.startswith(" ") for cell in as_written[1:])  # else a value's leading spaces are its own
-    records = islice(_records(path, text, separator, strict=True, is_spaced=is_spaced), above, None)
+    records = iter(_cells(path, text, separator, above))
     header = [cell.strip() for cell in next(records, (0, []))[1]]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header names the column {twice[0]!r} twice")
-    rows = []
+    choices = ([_plain(name) for name in ([one] if isinstance(one, str) else one)] for one in needed)
+    used = {next((name for name in names if name in map(_plain, header)), None) for names in choices}
+    rows, short = list[Row](), []
     for line, cells in records:
         if [cell.removeprefix("\ufeff").strip() for cell in cells] == header:  # files joined with cat
             continue
@@ -145,6 +176,15 @@ def _read_csv(path: Path, text: str, expected: set[str]) -> list[Row]:
                 f"{path}, line {line}: {len(cells)} fields under a header of {len(header)}; "
                 f"put quotes round values that contain {separator!r}"
             )
+        if lacking := [name for name in header[len(cells) :] if name]:
+            where = f"{path}, row {len(rows) + 1} (line {line})"
+            if vital := [name for name in lacking if _plain(name) in used]:
+                raise InputError(
+                    f"{where}: {vital[0]!r} is missing; for an empty value, end the row with {separator!r}"
+                )
+            short.append(f"{where}: {lacking[0]!r} is missing, and is read as empty")
         padded = cells + [""] * len(header)
         rows.append({name: cell for name, cell in zip(header, padded, strict=False) if name})
+    if short:
+        log.warning("%s%s", short[0], f"; {len(short)} rows end early" if short[1:] else "")
     return rows

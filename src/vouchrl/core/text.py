@@ -1,24 +1,24 @@
 """Users' text files, however they were saved."""
 
-import codecs
+import json
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Any, TextIO
 
-from vouchrl.core.errors import InputError
+from vouchrl.core.errors import InputError, one_line
 
 StrPath = str | os.PathLike[str]
 
 MOST_DEPTH = 64
 """How deeply a user's data may be nested."""
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+_ASSUMED = "windows-1252"
+_REMEDY = "save it as UTF-8, or give a table's encoding with --encoding or env.encoding"
+
+log = logging.getLogger(__name__)
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # it would print a warning for an empty file
 
 
 def cut(text: str, most: int = 1000) -> str:
@@ -49,46 +49,46 @@ def check_size(path: Path, limit: int) -> None:
         raise InputError(f"{path}: larger than the limit of {limit // 2**20:,} MiB")
 
 
-def read_text(path: Path, limit: int) -> str:
-    """The file's text with `\\n` line ends. It may be UTF-8, -16 or -32, or Windows-1252."""
+def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
+    """The file's text with `\\n` line ends. Without an `encoding` it is Unicode, or Windows-1252 with a warning."""
     check_size(path, limit)
     try:
         raw = path.read_bytes()
-        text = _decode(raw)
+        text = raw.decode(encoding).removeprefix("\ufeff") if encoding else _decode(path, raw)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not valid text; save the file as UTF-8") from error
+    except LookupError as error:
+        raise InputError(f"{encoding!r} is not a text encoding; name one such as cp1251 or shift_jis") from error
+    except UnicodeError as error:
+        raise InputError(f"{path}: not valid {encoding}: {error}") from error
     if "\0" in text:
         raise InputError(f"{path}: not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def open_text(path: Path, limit: int) -> TextIO:
-    """For a file too large to hold, such as a log. Bytes that are not text read as U+FFFD."""
+    """For a file too large to hold, such as a log. Bytes that are not Unicode text read as U+FFFD."""
     check_size(path, limit)
     try:
         with path.open("rb") as file:
-            encoding = _marked_encoding(file.read(4))
-        return path.open(encoding=encoding or "utf-8", errors="replace")
+            return path.open(encoding=json.detect_encoding(file.read(4)), errors="replace")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
 
 
-def _marked_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    return ("utf-16-be" if start[0] == 0 else "utf-16-le") if start[:2].count(0) == 1 else None
+def _decode(path: Path, raw: bytes) -> str:
+    from bs4.dammit import UnicodeDammit  # slow to import, and most commands read no text file
 
-
-def _decode(raw: bytes) -> str:
-    if encoding := _marked_encoding(raw[:4]):
-        return raw.decode(encoding)
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        # Some valid multi-byte characters mean damaged UTF-8, which another encoding would only garble.
-        if not raw.decode("utf-8", "ignore").isascii():
-            raise
-        return raw.decode("cp1252")
+    # The encodings are tried in order. Detectors that guess by statistics misread short files.
+    read = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), _ASSUMED])
+    text, encoding = read.unicode_markup or "", read.original_encoding or ""
+    if text and (read.contains_replacement_characters or not encoding.startswith(("utf", _ASSUMED))):
+        raise InputError(f"{path}: not valid text in Unicode or Windows-1252; {_REMEDY}")
+    if encoding == _ASSUMED and "\0" not in text:
+        number, line = next(((n, line) for n, line in enumerate(text.splitlines(), 1) if not line.isascii()), (1, ""))
+        sample = one_line(line[max(len(re.split(r"[^\0-\x7f]", line, maxsplit=1)[0]) - 40, 0) :], 100)
+        log.warning(
+            "%s is not Unicode, so it is read as Windows-1252, and line %d reads %r. If that is wrong, %s",
+            *(path, number, sample, _REMEDY),
+        )
+    return text

@@ -1,23 +1,27 @@
 """The environment made of rows and graders: one prompt, one reply, and each grader's score."""
 
-import contextlib
-import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vouchrl.core.episode import Episode, Policy, Prompt
 from vouchrl.core.errors import InputError, nearest
-from vouchrl.core.prompts import as_text, fill, is_messages, template_fields, with_system
+from vouchrl.core.prompts import as_text, fill, is_messages, prompt_cell, template_fields, with_system
 from vouchrl.core.tables import Row
+from vouchrl.grading.keywords import TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
 from vouchrl.grading.process import Grader
-from vouchrl.grading.scores import LOG_HOOKS, distinct_names
+from vouchrl.grading.scores import distinct_names
 
 ANSWER_COLUMNS = ("answer", "solution", "label", "target", "reference", "ground_truth")
 
-TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *LOG_HOOKS)
+TABLE_READER = 2
+"""The version of the rules by which a table becomes tasks. A run keeps the one that it began with.
+
+Version 1 reads messages in Python's spelling as text, and takes an answer that a CSV row lacks to be empty.
+"""
+
 _CONSTANTS_TRIED = 8
 
 log = logging.getLogger(__name__)
@@ -32,7 +36,9 @@ class Split:
     prompts: list[Prompt]
 
     @classmethod
-    def of(cls, source: str, rows: list[Row], template: Prompt | None, system: str | None) -> "Split":
+    def of(
+        cls, source: str, rows: list[Row], template: Prompt | None, system: str | None, reader: int = TABLE_READER
+    ) -> "Split":
         needed = template_fields(template) if template else ["prompt"]
         for name in needed:
             if name not in rows[0]:
@@ -42,7 +48,7 @@ class Split:
         for number, row in enumerate(rows, 1):
             if absent := [name for name in needed if row[name] is None]:
                 raise InputError(f"{source}, row {number}: {absent[0]!r} is missing")
-            prompt = fill(template, row) if template else prompt_cell(row["prompt"])
+            prompt = fill(template, row) if template else prompt_cell(row["prompt"], python=reader > 1)
             if not (is_messages(prompt) or (isinstance(prompt, str) and prompt.strip())):
                 raise InputError(f"{source}, row {number}: a prompt is text, or messages with a role and text content")
             if isinstance(prompt, str) != isinstance(prompts[0] if prompts else prompt, str) and not system:
@@ -51,23 +57,23 @@ class Split:
         return cls(source, rows, prompts)
 
 
-def prompt_cell(value: Any) -> Any:
-    """CSV can only hold messages as JSON text, and Parquet gives every message the keys of all the others."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            if is_messages(parsed := json.loads(value)):
-                return parsed
-    if is_messages(value):
-        return [{key: part for key, part in message.items() if part is not None} for message in value]
-    return value
-
-
 def require_columns(graders: Sequence[Grader], row: Row, source: str) -> None:
     for grader in graders:
         for name in grader.required:
             if name not in TRL_KEYWORDS and (name == "prompt" or name not in row):
                 fix = nearest(name, [*TRL_KEYWORDS, *(set(row) - {"prompt"})])
                 raise InputError(f"grader {grader.name} needs {name!r}, which {source} does not give it{fix}")
+
+
+def grade_episodes(
+    episodes: Sequence[Episode], rows: Sequence[Row], graders: Mapping[str, Grader], state: Any, **log_hooks: Any
+) -> None:
+    """Fill in each episode's scores. It was played on the row in the same place."""
+    prompts, tokens = [e.prompt for e in episodes], [e.completion_ids for e in episodes]
+    keywords = grader_keywords(rows, prompts, [as_completion(e.prompt, e.messages) for e in episodes], tokens, state)
+    for name, grader in graders.items():
+        for episode, score in zip(episodes, grader(**keywords | log_hooks), strict=True):
+            episode.scores[name] = score
 
 
 class DataEnvironment:
@@ -81,14 +87,19 @@ class DataEnvironment:
         self.conversational = not isinstance(training.prompts[0], str)
         self.training_tasks = len(training.rows)
         self.held_out_tasks = len(held_out.rows) if held_out else 0
-        self.trainer_keywords: dict[str, Any] = {}
-        """`trainer_state` and the log hooks, which the trainer keeps current."""
+        self.trainer_state = trainer_state()
+        """What graders are told of the run. The trainer keeps it current."""
+        self.log_hooks: dict[str, Any] = {}
         columns = training.rows[0]
         if answer_column and answer_column not in columns:
             raise InputError(f"{training.source}: no column {answer_column!r}{nearest(answer_column, columns)}")
         self.answer_column = answer_column or next((name for name in ANSWER_COLUMNS if name in columns), None)
         for split in filter(None, [training, held_out]):
             require_columns(graders, split.rows[0], split.source)
+            column = self.answer_column or ""
+            if lacking := [number for number, row in enumerate(split.rows, 1) if row.get(column, "") is None]:
+                where = f"{split.source}, row {lacking[0]}"
+                log.warning("%s: %r is missing, so graders get None for it (%d in all)", where, column, len(lacking))
         if held_out and held_out is not training:
             if isinstance(held_out.prompts[0], str) == self.conversational:
                 raise InputError(f"{held_out.source}: prompts must be text or messages as in {training.source}")
@@ -109,13 +120,5 @@ class DataEnvironment:
             rows.append(split.rows[episode.task])
             policy.begin(episode, split.prompts[episode.task])
         policy.reply(episodes)
-        keywords = {
-            **{name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")},
-            **self.trainer_keywords,
-            "prompts": [episode.prompt for episode in episodes],
-            "completions": [e.messages if self.conversational else e.messages[0]["content"] for e in episodes],
-            "completion_ids": [episode.completion_ids for episode in episodes],
-        }
-        for name, grader in zip(self.reward_names, self.graders, strict=True):
-            for episode, score in zip(episodes, grader(**keywords), strict=True):
-                episode.scores[name] = score
+        graders = dict(zip(self.reward_names, self.graders, strict=True))
+        grade_episodes(episodes, rows, graders, self.trainer_state, **self.log_hooks)

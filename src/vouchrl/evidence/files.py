@@ -5,9 +5,10 @@ import hashlib
 import itertools
 import math
 import os
+import stat
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vouchrl.core.errors import Fault, InputError
@@ -58,6 +59,13 @@ def sync(path: Path) -> None:
 
 def sync_tree(folder: Path) -> None:
     spread(sync, [*folder.absolute().rglob("*"), folder.absolute()])
+
+
+def share_like_folder(files: Iterable[Path]) -> None:
+    """Let whoever may read each file's folder read the file. safetensors writes its files for their owner alone."""
+    for file in filter(is_plain_file, files):
+        with suppress(PermissionError):  # it is someone else's, or the file system has no modes
+            file.chmod(stat.S_IMODE(file.stat().st_mode) | (file.parent.stat().st_mode & 0o044))
 
 
 def write_atomically(path: Path, data: bytes) -> None:

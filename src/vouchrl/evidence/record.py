@@ -52,10 +52,15 @@ class Record:
         require_format(path, result["format"], RESULT_FORMAT)
         return result
 
-    def file_problems(self) -> list[str]:
+    def present(self) -> set[str]:
+        """What is in the folder now, apart from the record and what it leaves unsealed."""
+        left_out = [self.path.name, *self.predicate["unsealed"]]
+        return {name for name in entries(self.path.parent, left_out) if name not in left_out or name in self.files}
+
+    def file_problems(self, may_be_added: Collection[str] = ()) -> list[str]:
         """How the folder differs from the list. Only what is found in it is read, so no listed path can lead out."""
         folder, problems = self.path.parent, []
-        found = set(entries(folder, [self.path.name, *self.predicate["unsealed"]]))
+        found = {name for name in self.present() if name in self.files or name not in may_be_added}
         digests = file_digests(folder, sorted(found & self.files.keys()))
         for name in sorted(found | self.files.keys()):
             if name not in found:

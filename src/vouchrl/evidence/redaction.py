@@ -1,51 +1,21 @@
-"""Finding secrets in logs and command lines, by their names and their shapes."""
+"""Taking secrets out of logs and command lines. No value there is needed, so a name that hints at one is enough."""
 
 import re
 from collections.abc import Sequence
 
-from vouchrl.evidence.secrets import BLANK
+from vouchrl.core.secrets import BLANK, PRIVATE_KEY, SHAPES, hints_at_secret, may_hold_secrets
 
 TUNING = ("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "CUDA_", "ROCR_", "HIP_", "HSA_")
 """The variables that bear on a fabric's speed."""
 
-_HINTS = ("token", "secret", "pass", "pwd", "cred", "key", "_pat", "cookie", "jwt", "auth", "dsn", "webhook", "sig=")
-_SHAPE_HINTS = ("://", "hf_", "gh", "sk-", "AKIA", "ASIA", "xox", "eyJ", "glpat-", "nvapi-", '"env"')
-_SECRET_WORD = re.compile(
-    r"[a-z]*(?:token|secrets?|password|passwd|apikey)|passphrase|sshpass|credentials?|cookie|jwt|authorization|auth|dsn"
-    r"|webhook|sig"
-)
 _HARMLESS = re.compile(rf"|yes|no|true|false|on|off|ok|none|null|unknown|(?:en|dis)abled|[01]|{BLANK}", re.IGNORECASE)
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _NAMED = re.compile(r"""(?<![\w.-])(-{0,2})([A-Za-z][\w.-]{2,99})(\\?["']\s*:\s*| ?= ?|: +|\t+| +)""")
 _QUOTED = re.compile(rf"""{_STRING}|'[^'\n]*'|\\"(?:[^"\\\n])*\\\"""")
 _WORD = re.compile(r"(?:[Bb]earer +|[Bb]asic +)?\S*")
 _DUMP_PREFIX = re.compile(r"(?:\S*[\d:|>\]+] *)?\s*(?:\S*[:|>\]+] *)?(?:export |declare -x )?")
-_SHAPES = re.compile(
-    r"(?<=://)(?!git@)[^\s/@\"]+(?=@)"
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[opsur]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|(?:sk|glpat|nvapi|xox[a-z])-[\w-]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
-)
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:[^\"]{0,20000}?-----END [A-Z ]*-----)?")
 _KUBERNETES = re.compile(r"(name: *(\w{3,100})\s+value: *)(.+)")
 _ENVIRONMENT = re.compile(rf'"env"\s*:\s*\[(?:\s*{_STRING}\s*,?)*+')
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def _is_secret(name: str, last_word_only: bool = False) -> bool:
-    words = _words(name)
-    if any(map(_SECRET_WORD.fullmatch, words[-1:] if last_word_only else words)):
-        return True
-    ends_so = len(words) > 1 and words[-1] in ("key", "pass", "pwd", "pat")
-    return ends_so and words[-2] not in ("public", "pub", "ib", "p", "old")
-
-
-def may_hold_secrets(text: str) -> bool:
-    """A quick look, for logs too long to search with patterns throughout."""
-    lower = text.lower()
-    return any(hint in lower for hint in _HINTS) or any(hint in text for hint in _SHAPE_HINTS)
 
 
 class Redactor:
@@ -55,17 +25,17 @@ class Redactor:
 
     def text(self, text: str) -> str:
         """JSON stays valid."""
-        if not may_hold_secrets(text):
+        if not may_hold_secrets(text) and '"env"' not in text:
             return text
-        text = _PRIVATE_KEY.sub(lambda _: self._blank("a private key"), text)
-        text = _KUBERNETES.sub(lambda m: m[1] + self._blank(m[2]) if _is_secret(m[2]) else m[0], text)
+        text = PRIVATE_KEY.sub(lambda _: self._blank("a private key"), text)
+        text = _KUBERNETES.sub(lambda m: m[1] + self._blank(m[2]) if hints_at_secret(m[2]) else m[0], text)
         text = _ENVIRONMENT.sub(lambda dump: re.sub(_STRING, self._variable, dump[0]), text)
         return "\n".join(self._line(line) if may_hold_secrets(line) else line for line in text.split("\n"))
 
     def command(self, words: Sequence[str]) -> list[str]:
         flags = ["", *(word if re.fullmatch(r"--[\w-]+", word) else "" for word in words)]
         return [
-            self._blank(flag) if _is_secret(flag, last_word_only=True) else self.text(word)
+            self._blank(flag) if hints_at_secret(flag, last_word_only=True) else self.text(word)
             for flag, word in zip(flags, words, strict=False)
         ]
 
@@ -78,7 +48,7 @@ class Redactor:
         name, equals, value = entry[0][1:-1].partition("=")
         if not equals or name.startswith(TUNING) or _HARMLESS.fullmatch(value):
             return entry[0]
-        return f'"{name}={self._blank(name if _is_secret(name) else "the rest of the environment")}"'
+        return f'"{name}={self._blank(name if hints_at_secret(name) else "the rest of the environment")}"'
 
     def _line(self, line: str) -> str:
         kept, place = [], 0
@@ -89,7 +59,7 @@ class Redactor:
             is_loose = "=" not in sign and not sign.startswith(("\\", '"', "'"))  # it may be prose, or a host's prefix
             if named.start() < place or (sign.startswith(" ") and is_loose and dashes != "--"):
                 continue
-            if not _is_secret(name, last_word_only=is_loose):
+            if not hints_at_secret(name, last_word_only=is_loose):
                 continue
             while string[1] <= named.end():
                 string = next(strings, (len(line), len(line) + 1))
@@ -106,4 +76,4 @@ class Redactor:
             if not _HARMLESS.fullmatch(line[start:end].strip()):
                 kept += [line[place:start], self._blank(name)]
                 place = end
-        return _SHAPES.sub(lambda _: self._blank("a token or password, by its shape"), "".join([*kept, line[place:]]))
+        return SHAPES.sub(lambda _: self._blank("a token or password, by its shape"), "".join([*kept, line[place:]]))

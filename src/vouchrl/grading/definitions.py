@@ -1,6 +1,6 @@
-"""What defines a grader that is given as a Python object: its code, and the helpers and constants that it uses.
+"""A grader that is given as a Python object, written out as a module with the helpers and constants that it uses.
 
-The script that holds such a grader also trains, so it can be neither bound as a whole nor imported to grade again.
+The script that holds such a grader also trains, so it cannot be imported to grade again.
 """
 
 import ast
@@ -14,15 +14,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+STATE_ATTRIBUTE = "_vouchrl_state"
+"""Where `stateful` keeps its names on a grader."""
+
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "setdefault", "update"}
 
 
 @dataclass
 class Definition:
-    bound: list[str] = field(default_factory=list)
-    """What must not change within a run. Paths, URLs and what the grader itself changes are left out."""
     statements: list[str] = field(default_factory=list)
     is_complete: bool = True
+    format_1: list[str] = field(default_factory=list)
+    """What a plan of format 1 is bound to. It must stay as it is, or those runs could not be resumed."""
+    guessed_state: list[str] = field(default_factory=list)
+    """The values that format 1 leaves out, as ones that the grader might change."""
 
     @property
     def module(self) -> str | None:
@@ -50,7 +55,7 @@ class _Walk:
     def _add(self, statement: str, bind: bool = True) -> None:
         self._definition.statements.append(statement)
         if bind:
-            self._definition.bound.append(statement)
+            self._definition.format_1.append(statement)
 
     def _value(self, name: str, value: Any, is_state: bool) -> None:
         if name in self._seen:
@@ -61,7 +66,8 @@ class _Walk:
             self._definition.is_complete = False
         elif (text := _literal(value)) is not None:
             is_place = isinstance(value, str) and ("://" in value or value.startswith(("/", "./", "~/")))
-            self._definition.is_complete &= not is_state and not is_place
+            self._definition.is_complete &= not is_place
+            self._definition.guessed_state += [name] * is_state
             self._add(f"{name} = {text}", bind=not is_state and not is_place)
         elif isinstance(value, types.ModuleType):
             self._add(f"import {value.__name__} as {name}")
@@ -86,16 +92,18 @@ class _Walk:
 
     def _function(self, name: str, function: Any) -> None:
         self._home = function.__module__
-        instructions = [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
+        instructions = [step for code in code_objects(function.__code__) for step in dis.get_instructions(code)]
         stored = {step.argval for step in instructions if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
         mutates = any(step.opname == "STORE_SUBSCR" or str(step.argval) in _MUTATORS for step in instructions)
         loaded = [step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
         used = {key: function.__globals__[key] for key in loaded if key in function.__globals__}
-        for key, value in {**used, **inspect.getclosurevars(function).nonlocals}.items():
+        used |= inspect.getclosurevars(function).nonlocals
+        self._definition.is_complete &= stored.isdisjoint(used)
+        for key, value in used.items():
             self._value(key, value, is_state=key in stored or (mutates and isinstance(value, list | dict | set)))
-        if (node := _syntax(function)) is None:  # typed at a prompt, where no source is kept
+        if (node := syntax_of(function.__code__)) is None:  # typed at a prompt, where no source is kept
             self._definition.is_complete = False
-            self._definition.bound.append(repr([(s.opname, _literal(s.argval)) for s in instructions]))
+            self._definition.format_1.append(repr([(s.opname, _literal(s.argval)) for s in instructions]))
             return
         for key, parameter in inspect.signature(function).parameters.items():
             if parameter.default is not parameter.empty:
@@ -107,7 +115,7 @@ class _Walk:
         self._definition.is_complete = False
         owner = value.__self__ if inspect.ismethod(value) else value
         kind = owner if inspect.isclass(owner) else type(owner)
-        self._definition.bound.append(f"{name}: {kind.__name__}.{getattr(value, '__name__', '')}")
+        self._definition.format_1.append(f"{name}: {kind.__name__}.{getattr(value, '__name__', '')}")
         if self._home not in (None, kind.__module__):
             return
         self._home = kind.__module__
@@ -116,15 +124,15 @@ class _Walk:
         steps = [step for code in later for step in dis.get_instructions(code)]
         stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
         for key, member in {**methods, **getattr(owner, "__dict__", {})}.items():
-            if key in methods or isinstance(member, str | int | float | tuple):
+            if key in methods or (isinstance(member, str | int | float | tuple) and key != STATE_ATTRIBUTE):
                 self._value(f"{name}_{key}", member, is_state=key in stored)
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            yield from code_objects(constant)
 
 
 def _literal(value: Any, depth: int = 0) -> str | None:
@@ -149,10 +157,9 @@ def _is_importable(value: Any) -> bool:
     )
 
 
-def _syntax(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | None:
-    code = function.__code__
+def syntax_of(code: types.CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | None:
     try:
-        tree = ast.parse("".join(inspect.findsource(function)[0]))
+        tree = ast.parse("".join(inspect.findsource(code)[0]))
     except (OSError, SyntaxError):
         return None
     places = {(line, column) for line, _, column, _ in code.co_positions()}

@@ -11,6 +11,7 @@ MARKER = "vouchrl_marker"
 
 
 class Request(NamedTuple):
+    id: str
     keywords: dict[str, Any]
     accepted: list[str] | None
     """The keywords that the grader takes, or None for all."""
@@ -21,6 +22,9 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    request_id: str
+    process_id: int
+    """With `request_id`, it lets the parent refuse scores that are for another batch or from a fork."""
     scores: list[Score] | VouchError
     logs: HeldLogs
     executed_by: str | None = None

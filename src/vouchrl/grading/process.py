@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import pickle
 import select
 import subprocess
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Callable
 from multiprocessing import Pipe
 from pathlib import Path
@@ -66,6 +69,7 @@ class ProcessGrader:
         self.source, self.name = source, name
         self._timeout, self._retries, self._memory, self._quiet = timeout, retries, memory, quiet
         self._process: subprocess.Popen[bytes] | None = None
+        self._closing = threading.RLock()
         self.starts = 0
         try:
             self._start(meanwhile)
@@ -87,19 +91,26 @@ class ProcessGrader:
         if self._process is None:
             self._start()
         data = {key: value for key, value in keywords.items() if key not in LOG_HOOKS}
-        with contextlib.suppress(OSError):  # a dead process shows in the reply
-            self._connection.send(Request(data, None if self._takes_any else self.keywords, threaded, watched))
-        reply: Reply = self._receive(self._timeout)
+        request = Request(uuid.uuid4().hex, data, None if self._takes_any else self.keywords, threaded, watched)
+        try:
+            with contextlib.suppress(OSError):  # a dead process shows in the reply
+                self._connection.send(request)
+            reply = self._receive(self._timeout)
+            if not isinstance(reply, Reply) or (reply.request_id, reply.process_id) != (request.id, self._root.pid):
+                raise Fault(f"grader {self.name} sent an answer that is not to this batch")
+        except BaseException:
+            self.close()  # after Ctrl-C too, or its next answer would be this one's
+            raise
         return reply
 
     def close(self) -> None:
         """End the process, and any that it started."""
-        if self._process is None:
-            return
-        kill_all(self._process, [self._root])
-        self._connection.close()
-        os.close(self._lifeline)
-        self._process = None
+        with self._closing:  # a pool closes it from one thread while another waits for its answer
+            if self._process is not None:
+                kill_all(self._process, [self._root])
+                self._connection.close()
+                os.close(self._lifeline)
+                self._process = None
 
     def _start(self, meanwhile: Callable[[], object] | None = None) -> None:
         self._connection, theirs = Pipe()
@@ -148,18 +159,18 @@ class ProcessGrader:
                 if is_ready:
                     return self._connection.recv()
                 if time.monotonic() >= deadline:
-                    self.close()
                     raise Hung(f"grader {self.name} gave no answer within {timeout:g} s")
         except (EOFError, OSError) as error:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
             self.close()
             raise Fault(f"grader {self.name} ended its process with status {process.returncode}") from error
+        except pickle.UnpicklingError as error:
+            raise Fault(f"grader {self.name} sent something that is not an answer") from error
 
     def _check_memory(self) -> None:
         # Resident memory, since a limit on address space would break graders that load torch or CUDA.
         if self._memory and self._most_memory and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _WATCH_SECONDS
             if self._resident() > self._most_memory:
-                self.close()
                 raise AteMemory(f"grader {self.name} took more than {self._memory / 2**20:,.0f} MiB")

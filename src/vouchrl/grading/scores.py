@@ -1,12 +1,15 @@
 """What a grader's answer has to be, and the checks round a grader that runs in this process."""
 
+import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import Fault, VouchError, described, one_line
+from vouchrl.core.forks import forks_end_here
 from vouchrl.core.retry import DEFAULT_RETRIES, pause_or_raise, retrying
+from vouchrl.core.secrets import scrubbed_message
 
 LOG_HOOKS = ("log_extra", "log_metric")
 """The keywords through which TRL lets a grader log."""
@@ -49,7 +52,8 @@ def checked_scores(name: str, output: Any, count: int) -> list[Score]:
     scores = [None if value is None else as_number(value) for value in values]
     for value, score in zip(values, scores, strict=True):
         if score is None and value is not None:
-            raise NotFinite(f"grader {name} returned {one_line(repr(value), 60)}; a score is a finite number or None")
+            shown = one_line(scrubbed_message(repr(value)[:2000], suspects=True), 60)
+            raise NotFinite(f"grader {name} returned {shown}; a score is a finite number or None")
     return scores
 
 
@@ -78,14 +82,22 @@ class HeldLogs:
 
 @contextmanager
 def one_try(name: str, keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The keywords for one call of a grader. Whatever the block raises becomes a fault."""
+    """The keywords for one call of a grader. Whatever the block raises becomes a fault that holds no secret."""
     logs = HeldLogs()
     try:
-        yield {**keywords, **logs.hooks()}
-    except VouchError:
-        raise
+        with forks_end_here():
+            yield {**keywords, **logs.hooks()}
     except Exception as error:
-        raise Fault(f"grader {name} crashed: {described(error)}") from error
+        trace, message = "".join(traceback.format_exception(error)), str(error)
+        public = scrubbed_message(message, suspects=True)
+        fault = error if isinstance(error, VouchError) else Fault(f"grader {name} crashed: {described(error, True)}")
+        if public != message or scrubbed_message(trace) != trace:  # Python would print the secret with the cause
+            fault.args = (public,) if fault is error else fault.args
+            fault.add_note(scrubbed_message(trace, suspects=True))
+            raise fault.with_traceback(None) from None
+        if fault is error:
+            raise
+        raise fault from error
     logs.release(keywords)
 
 

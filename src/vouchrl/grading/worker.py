@@ -15,6 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import InputError, VouchError, described, nearest
+from vouchrl.core.forks import forks_end_here
+from vouchrl.core.python_secrets import secrets_in
+from vouchrl.core.secrets import remember
 from vouchrl.grading.messages import MARKER, Reply, Request
 from vouchrl.grading.scores import HeldLogs, checked_scores, one_try
 
@@ -24,9 +27,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 def load(source: str, name: str) -> Any:
     """The callable `name` from a file or an importable module."""
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        with forks_end_here():
+            module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise InputError(f"cannot load {source}: {described(error)}") from error
+        raise InputError(f"cannot load {source}: {described(error, suspects=True)}") from error
     if not hasattr(module, name):
         raise InputError(f"{source} has no {name!r}{nearest(name, dir(module))}")
     grader = getattr(module, name)
@@ -116,9 +120,10 @@ def _answer(grader: Any, name: str, request: Request) -> Reply:
             output = grader(**{key: value for key, value in given.items() if accepted is None or key in accepted})
             if inspect.isawaitable(output):
                 output = _loop().run_until_complete(output)
-            return Reply(checked_scores(name, output, len(request.keywords["completions"])), logs)
+            scores = checked_scores(name, output, len(request.keywords["completions"]))
     except VouchError as error:
-        return Reply(error, logs)
+        return Reply(request.id, os.getpid(), error, logs)
+    return Reply(request.id, os.getpid(), scores, logs)
 
 
 def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
@@ -126,12 +131,16 @@ def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
     for inherited in (descriptor, lifeline):
         os.set_inheritable(inherited, False)
     connection, executions = Connection(descriptor), functools.cache(_Executions)
+    os.register_at_fork(after_in_child=connection.close)  # a fork that held it would hide this process's death
     try:
         grader = load(source, name)
     except InputError as error:
         connection.send(error)
         return
-    connection.send((*_signature(grader), _files(source, grader)))
+    files = _files(source, grader)
+    for path in files.values():  # so that an error which quotes a key from the source is stored without it
+        remember(secrets_in(Path(path).read_bytes().decode(errors="replace")) if path.endswith(".py") else [])
+    connection.send((*_signature(grader), files))
     while True:
         try:
             request = connection.recv()

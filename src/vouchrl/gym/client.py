@@ -14,6 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.sync.client import connect
 
 from vouchrl.core.errors import Fault, InputError, PermanentFault, described, one_line
+from vouchrl.core.secrets import remember
 
 MESSAGE_LIMIT = 64 * 2**20
 
@@ -64,6 +65,7 @@ class Endpoint:
             raise InputError("the server's URL holds credentials; put a token in the variable that env.token_env names")
         if token is not None and not (token.isascii() and token.isprintable()):
             raise InputError("the server's token has characters that an HTTP header cannot carry")
+        remember([token])
         self.timeout = timeout
         self._prefix = parts.path.rstrip("/").removesuffix("/ws")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from vouchrl.core.errors import Fault, InputError
+from vouchrl.core.errors import Fault, InputError, PermanentFault
 from vouchrl.core.retry import retrying
 from vouchrl.evidence.canonical import digest, plain
 from vouchrl.gym.client import Endpoint, ServerError
@@ -40,14 +40,13 @@ def require_alike(environment: RemoteEnvironment, once: Callable[[Callable[[], A
 
     `once` does some work on one rank, and gives all its result.
     """
-    replicas, rules = environment.replicas, dataclasses.replace(environment.rules, retries=0)
+    replicas = environment.replicas
     if len(replicas.endpoints) == 1:
         return
 
     def check(expected: dict[str, Any], endpoint: Endpoint) -> None:
-        found = identity(RemoteEnvironment(endpoint, rules))
-        if differing := [name for name, value in expected.items() if found[name] != value]:
-            raise InputError(f"{endpoint} is no replica of {environment.endpoint}: its {differing[0]} is different")
+        if differing := _difference(environment, expected, endpoint):
+            raise InputError(f"{endpoint} is no replica of {environment.endpoint}: its {differing} is different")
 
     def survey() -> tuple[dict[str, Any], list[str]]:
         expected = identity(RemoteEnvironment(environment.endpoint, environment.rules))
@@ -63,6 +62,23 @@ def require_alike(environment: RemoteEnvironment, once: Callable[[Callable[[], A
     for endpoint in replicas.live():
         if str(endpoint) not in checked:
             replicas.lose(endpoint, Fault(f"{endpoint} could not be checked"))
+
+
+def expect_after_restart(environment: RemoteEnvironment, expected: dict[str, Any]) -> None:
+    """From now on, go back to a server that has been away only if it has the `expected` identity."""
+
+    def check(endpoint: Endpoint) -> None:
+        if differing := _difference(environment, expected, endpoint):
+            raise PermanentFault(f"{endpoint} came back as another environment: its {differing} is different")
+
+    environment.replicas.require_alike = check
+
+
+def _difference(environment: RemoteEnvironment, expected: dict[str, Any], endpoint: Endpoint) -> str | None:
+    found = identity(
+        RemoteEnvironment(endpoint, dataclasses.replace(environment.rules, retries=0, reconnect_timeout=0))
+    )
+    return next((name for name, value in expected.items() if found[name] != value), None)
 
 
 def _trace(environment: RemoteEnvironment, seed: int) -> list[Any]:

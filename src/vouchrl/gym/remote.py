@@ -43,6 +43,7 @@ class Rules:
     eval_episodes: int = 64
     max_connections: int = 64
     retries: int = DEFAULT_RETRIES
+    reconnect_timeout: float = 60.0
 
     def reset_for(self, scenario: str | None = None) -> dict[str, Any]:
         """Under a curriculum every reset names its scenario, the first by default, so the server's own never moves."""
@@ -69,7 +70,8 @@ class RemoteEnvironment:
     training_tasks = None
 
     def __init__(self, endpoint: Endpoint | Sequence[Endpoint], rules: Rules) -> None:
-        self.replicas = Replicas([endpoint] if isinstance(endpoint, Endpoint) else endpoint, rules.max_connections)
+        endpoints = [endpoint] if isinstance(endpoint, Endpoint) else endpoint
+        self.replicas = Replicas(endpoints, rules.max_connections, rules.reconnect_timeout)
         self.rules = rules
         self.reward_names = ["env", "invalid_actions"]
         self.held_out_tasks = rules.eval_episodes

@@ -11,13 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from vouchrl.core.errors import Fault, VouchError
-from vouchrl.core.retry import report
+from vouchrl.core.errors import Fault, PermanentFault, VouchError
+from vouchrl.core.retry import report, stopping
 from vouchrl.core.spreading import launched_rank
 from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
 
 REST_SECONDS = 30.0
 """Before a lost replica is tried again."""
+
+_LONGEST_PAUSE = 4.0  # seconds between tries while a server is away
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,9 @@ class _Replica:
 
 
 class Replicas:
-    def __init__(self, endpoints: Sequence[Endpoint], max_connections: int) -> None:
-        self.endpoints, self._most = list(endpoints), max_connections
+    def __init__(self, endpoints: Sequence[Endpoint], max_connections: int, reconnect_timeout: float = 0.0) -> None:
+        """`reconnect_timeout` is how many seconds to wait when none answers, as during a restart."""
+        self.endpoints, self._most, self._patience = list(endpoints), max_connections, reconnect_timeout
         self._all = [_Replica(endpoint, max_connections) for endpoint in endpoints]
         self._turn, self._lock = launched_rank(), threading.Lock()
         self.require_alike: Callable[[Endpoint], None] = lambda endpoint: None
@@ -72,13 +75,34 @@ class Replicas:
                 replica.lost_at = math.inf
                 threading.Thread(target=self._is_back, args=[replica], daemon=True).start()  # it may take a timeout
 
-    def _open_anywhere(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
+    def _open_anywhere(self, pool: ThreadPoolExecutor, wanted: int, was_away: bool) -> list[Session]:
+        last = self.live()[0]
         try:
+            if was_away:  # what answers now may be another program
+                self.require_alike(last)
             return self._open(pool, wanted, self._usable())
-        except Fault:  # the last one has failed too, as in a rolling restart, so the others get no more rest
+        except Fault as fault:  # the last one has failed too, as in a rolling restart, so the others get no more rest
             if not any(self._is_back(replica) for replica in self._all if replica.lost_at is not None):
                 raise
+            if was_away:
+                self.lose(last, fault)
         return self._open(pool, wanted, self._usable())
+
+    def _open_patiently(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
+        deadline, pause, was_away = time.monotonic() + self._patience, 0.25, False
+        while True:
+            try:
+                return self._open_anywhere(pool, wanted, was_away)
+            except Fault as fault:
+                if not self._patience or isinstance(fault, PermanentFault | ServerError):
+                    raise
+                if not was_away:
+                    report(fault, f"waiting up to {self._patience:g} s for it to come back")
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise PermanentFault(f"{fault} (waited {self._patience:g} s; env.reconnect_timeout)") from fault
+                if stopping.wait(min(pause, left)):
+                    raise PermanentFault(f"{fault} (the run is stopping, so it did not wait)") from fault
+            pause, was_away = min(2 * pause, _LONGEST_PAUSE), True
 
     def admit(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
         """As many sessions as there is room for, and at least one.
@@ -87,8 +111,9 @@ class Replicas:
         """
         self._look_for_lost()
         timeout = self.endpoints[0].timeout
-        deadline, pause = time.monotonic() + timeout, 0.05
-        while not (opened := self._open_anywhere(pool, min(wanted, self._most))):
+        deadline, pause = math.inf, 0.05
+        while not (opened := self._open_patiently(pool, min(wanted, self._most))):
+            deadline = min(deadline, time.monotonic() + timeout)
             if time.monotonic() + pause > deadline:
                 raise Fault(f"{self} stayed full for {timeout:g} s (CAPACITY_REACHED)")
             time.sleep(pause)

@@ -59,13 +59,15 @@ def check(
     out: StrPath | None = None,
     sign: str | None = None,
     ray: str | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Check each row's `completion` against its `statement`. `options` are those of `Verifier`.
 
     It passes if each proof is accepted, or where a row has an `expect`, is as that says. `out` gets a record.
     """
-    rows, pairs, sides = read_table(Path(cases), ["id", "completion", "expect", *STATEMENT_COLUMNS]), [], []
+    rows = read_table(Path(cases), ["id", "completion", "expect", *STATEMENT_COLUMNS], encoding=encoding)
+    pairs, sides = [], []
     for number, row in enumerate(rows, 1):
         if (statement := statement_in(row)) is None or not isinstance(row.get("completion"), str):
             raise InputError(f"{cases}, row {number}: it needs a statement and a completion, both text")

@@ -51,6 +51,7 @@ class Options:
     proofs_column: str | None = None
     slice: str = "0:500"
     revision: str | None = None
+    encoding: str | None = None
     only: Side | None = None
     skip_ablations: Sequence[str] = ()
     measure_only: bool = False
@@ -81,13 +82,14 @@ class Protocol:
 
     @classmethod
     def of(cls, options: Options) -> "Protocol":
-        own = read_cases(CASES) + (read_cases(options.cases, STATEMENT_COLUMNS) if options.cases else [])
+        own = read_cases(CASES)
+        own += read_cases(options.cases, STATEMENT_COLUMNS, options.encoding) if options.cases else []
         if missing := [case.id for case in own if statement_in(case.columns) is None]:
             raise InputError(f"{options.cases}, {missing[0]}: no statement")
         others, source = list[Case](), None
         if options.proofs is not None:
             others, source = known_good.from_data(
-                options.proofs, options.slice, options.proofs_column, options.revision
+                options.proofs, options.slice, options.proofs_column, options.revision, options.encoding
             )
         harvest = HARVEST[options.exploratory] if options.harvest is None else options.harvest
         thresholds = Thresholds() if options.exploratory else REGISTERED

@@ -63,13 +63,16 @@ def harvested(toolchain: Toolchain, count: int) -> list[Case]:
     return [_case(name, "harvested", found[name]) for name in names[:count]]
 
 
-def from_data(source: str, part: str, column: str | None, revision: str | None) -> tuple[list[Case], dict[str, Any]]:
+def from_data(
+    source: str, part: str, column: str | None, revision: str | None, encoding: str | None = None
+) -> tuple[list[Case], dict[str, Any]]:
     """The whole proofs in the rows `part` of a file or Hub data set, and what identifies them."""
     if not (ends := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", part)) or int(ends[1]) >= int(ends[2]):
         raise InputError(f"--slice takes FIRST:END, such as 0:500, not {one_line(part, 40)!r}")
     first, end = int(ends[1]), int(ends[2])
     if Path(source).is_file() or Path(source).suffix.lower() in SUFFIXES:
-        rows, name = read_table(Path(source), [column] if column else PROOF_COLUMNS)[first:end], Path(source).name
+        rows = read_table(Path(source), [column] if column else PROOF_COLUMNS, encoding=encoding)[first:end]
+        name = Path(source).name
     else:
         (rows, revision), name = _hub_rows(source, first, end, revision), source
     if not rows:

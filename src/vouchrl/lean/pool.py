@@ -92,7 +92,9 @@ class Verifier:
         self._turns, self._lock = threading.Semaphore(self.workers), threading.Lock()
         self._idle: list[Worker] = []
         """The least recently used first."""
-        self._busy: set[Worker] = set()
+        self._busy: dict[Worker, threading.Event | None] = {}
+        """For each, the event that is set if the `check_all` that it works for is interrupted."""
+        self._thread = threading.local()
         self.is_closed = False
 
     def __enter__(self) -> Self:
@@ -166,17 +168,24 @@ class Verifier:
     ) -> list[Verdict]:
         """The verdicts on pairs of a statement and a completion, in order. A group stays with one worker if it can."""
         verdicts: dict[int, Verdict] = {}
+        interrupted = threading.Event()
 
         def work(share: list[int]) -> None:
+            self._thread.interrupted = interrupted
             for place in share:
                 verdicts[place] = self.check(*pairs[place], **options)
+                if interrupted.is_set():
+                    return
                 if progress is not None:
                     progress()
 
         try:
             in_threads(work, shares_of(pairs, self.workers), self.workers)
         except BaseException:
-            self.close()  # it ends the proofs that are under way
+            with self._lock:  # end this call's proofs, and stay open for the next call
+                interrupted.set()
+                for worker in [worker for worker, event in self._busy.items() if event is interrupted]:
+                    worker.kill()
             raise
         return [verdicts[place] for place in range(len(pairs))]
 
@@ -202,11 +211,12 @@ class Verifier:
 
     @contextlib.contextmanager
     def _worker(self, posed: Statement) -> Iterator[Worker]:
+        interrupted = getattr(self._thread, "interrupted", None)
         with self._lock:
-            if self.is_closed:
-                raise Lost("worker_died", "the verifier is closed")
+            if self.is_closed or (interrupted and interrupted.is_set()):
+                raise Lost("worker_died", "the verifier is closed" if self.is_closed else "the check was interrupted")
             worker = self._take(posed)
-            self._busy.add(worker)
+            self._busy[worker] = interrupted
         try:
             yield worker
         except BaseException:
@@ -214,7 +224,7 @@ class Verifier:
             raise
         finally:
             with self._lock:
-                self._busy.remove(worker)
+                del self._busy[worker]
                 if worker.is_alive and not self.is_closed:
                     self._idle.append(worker)
                 else:

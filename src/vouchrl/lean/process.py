@@ -31,6 +31,7 @@ class Worker:
 
     def __init__(self, launcher: Launcher, program: Path, imports: tuple[str, ...]) -> None:
         self.imports, self.last_statement, self._is_ready = imports, "", False
+        self._requests = 0
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -63,10 +64,14 @@ class Worker:
     def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         """`seconds` is the watchdog's. The worker keeps the request's own limits."""
         self.wait_until_ready()
-        self.last_statement = request["statement"]
+        self.last_statement, self._requests = request["statement"], self._requests + 1
+        request = {**request, "id": self._requests}
         with contextlib.suppress(OSError):  # a dead worker shows in the reply
             self._socket.sendall(json.dumps(request, ensure_ascii=False).encode(errors="replace") + b"\n")
-        return self._read(seconds)
+        if (answer := self._read(seconds)).get("id") != request["id"]:
+            self.close()
+            raise Lost("worker_died", "the worker's answer is not to this proof")
+        return answer
 
     def _read(self, seconds: float) -> dict[str, Any]:
         try:

@@ -11,6 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from vouchrl.ceiling import Trial
+from vouchrl.core.secrets import scrubbed_result
 from vouchrl.evidence.canonical import canonical, plain
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import RECORD, REPORT, RESULT, RESULT_FORMAT, TRIALS, write_record
@@ -52,11 +53,11 @@ def located(result: Mapping[str, Any], out: Path) -> dict[str, Any]:
 def write_result(
     out: Path, kind: str, result: Mapping[str, Any], trials: Iterable[Trial] = (), sign: str | None = None
 ) -> dict[str, Any]:
-    """Write it all to `out`, which is free, or nothing. Returns `result` with where it is."""
+    """Write it all to `out`, which is free, or nothing, and no secret. Returns `result` with where it is."""
     with staging(out) as staged:
-        if rows := [canonical(plain(dataclasses.asdict(trial))) + b"\n" for trial in trials]:
-            (staged / TRIALS).write_bytes(b"".join(rows))
-        return located(seal_result(staged, kind, result, sign), out)
+        if rows := scrubbed_result([plain(dataclasses.asdict(trial)) for trial in trials]):
+            (staged / TRIALS).write_bytes(b"".join(canonical(row) + b"\n" for row in rows))
+        return located(seal_result(staged, kind, scrubbed_result(plain(result)), sign), out)
 
 
 def _cases(result: Mapping[str, Any]) -> Iterator[tuple[str, str | None, str, str]]:

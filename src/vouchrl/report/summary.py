@@ -106,6 +106,8 @@ def _add_run(summary: Summary, record: Record) -> None:
     shown = {"weights": facts["weights_sha256"], **dict(sorted(shown.items()))}
     summary.provenance |= {name: _cut(value, 300) for name, value in shown.items() if value not in (None, {}, [])}
     summary.settings = {name: _cut(value, 300) for name, value in bound.items() if name.startswith(("grpo.", "lora."))}
+    if first := origin(plan).step:
+        summary.events.append((first, "Began from another trainer's checkpoint. Nothing before it is vouched for."))
     _add_events(summary, run)
     ends: list[list[Row]] = []
     for step in read_steps(run, origin(plan)):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vouchrl.core.episode import Score
+from vouchrl.core.episode import Score, weighted_reward
 
 Bounded = tuple[float, float]
 """A value, and how far float32 could be from it."""
@@ -22,10 +22,9 @@ def weights_of(settings: Mapping[str, Any], count: int) -> list[float]:
 
 def weighted(terms: Sequence[Bounded | None], weights: Sequence[float]) -> Bounded | None:
     """The weighted sum of the terms that apply, or None if none does."""
-    pairs = [(term, weight) for term, weight in zip(terms, weights, strict=True) if term is not None]
-    if not pairs:
+    if (total := weighted_reward((term and term[0] for term in terms), weights)) is None:
         return None
-    total = math.fsum(value * weight for (value, _), weight in pairs)
+    pairs = [(term, weight) for term, weight in zip(terms, weights, strict=True) if term is not None]
     return total, math.fsum(abs(weight) * (error + _ROUNDING * abs(value)) for (value, error), weight in pairs)
 
 

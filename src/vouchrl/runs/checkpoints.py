@@ -1,6 +1,9 @@
 """Telling whether a checkpoint can be resumed from."""
 
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vouchrl.core.errors import CheckFailed, InputError
@@ -44,12 +47,30 @@ def _check(run: Path, seal: Record, expected_step: int | None) -> None:
         raise CheckFailed(f"{run} has no {layout.PLAN}")
     if seal.predicate["plan"] != file_digest(run / layout.PLAN):
         raise CheckFailed(f"it was sealed under another {layout.PLAN} than that of {run}")
-    if problems := seal.file_problems():
+    if problems := seal.file_problems(may_be_added=seal.present()):
         raise CheckFailed(problems[0])
     if not seal.predicate["resumable"]:
         raise CheckFailed("it was saved with save_only_model, and has no optimiser state")
     if position_after(run, origin(read_plan(run)), step) != seal.predicate["ledger"]:
         raise CheckFailed(f"the ledger up to step {step} is not the one that it was sealed with")
+
+
+@contextmanager
+def as_sealed(checkpoint: Path) -> Iterator[Path]:
+    """A folder of links to the checkpoint's sealed files alone. A folder without a seal is given as it is.
+
+    Loaders choose by the names that they find, so a file that a callback has added could change what they load.
+    """
+    if not (checkpoint / layout.SEAL).exists():
+        yield checkpoint
+        return
+    seal = read_record(checkpoint / layout.SEAL)
+    with tempfile.TemporaryDirectory() as scratch:
+        view = Path(scratch, checkpoint.name)
+        for name in seal.present() & seal.files.keys():
+            (view / name).parent.mkdir(parents=True, exist_ok=True)
+            (view / name).symlink_to((checkpoint / name).absolute())
+        yield view
 
 
 def newest_valid(run: Path) -> tuple[Record | None, list[str]]:

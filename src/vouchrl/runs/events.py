@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vouchrl.core.secrets import scrubbed_result
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file
 from vouchrl.runs.layout import LOG
@@ -20,7 +21,9 @@ def note(run: Path, event: str, **facts: Any) -> None:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     with (run / LOG).open("a+b") as file:
         _drop_torn_line(file)
-        file.write(canonical({**plain(facts), "event": event, "format": LOG_FORMAT, "time": now}) + b"\n")
+        file.write(
+            canonical({**scrubbed_result(plain(facts)), "event": event, "format": LOG_FORMAT, "time": now}) + b"\n"
+        )
 
 
 def _drop_torn_line(file: Any) -> None:

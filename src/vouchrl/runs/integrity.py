@@ -36,7 +36,7 @@ def _require(holds: bool, otherwise: str, step: int | None = None) -> None:
 
 def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]]:
     """Returns where each checkpoint says that the ledger stood, and how long the run was to be."""
-    run, positions = record.path.parent, {}
+    run, positions, added = record.path.parent, {}, list[str]()
     previous = plan_digest = record.files[layout.PLAN]
     present, sealed = set(layout.checkpoint_steps(run)), layout.sealed_steps(run)
     listed = {name.partition("/")[0] for name in record.files if "/" in name}
@@ -49,7 +49,9 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]
         _require(links == ("checkpoint", step, plan_digest, previous), f"the chain of seals is broken at {name}")
         if name in listed:
             files = {n.removeprefix(f"{name}/"): d for n, d in record.files.items() if n.startswith(f"{name}/")}
-            _require(files == {**seal.files, layout.SEAL: seal.sha256}, f"{name} is not as it was sealed")
+            own = {**seal.files, layout.SEAL: seal.sha256}
+            _require(own.items() <= files.items(), f"{name} is not as it was sealed")
+            added += [f"{name}/{file}" for file in files if file not in own and file != layout.CARD]
         if step == record.predicate["step"]:
             is_same = facts["weights_sha256"] == record.predicate["weights_sha256"]
             _require(is_same, f"the record names other weights than {name}")
@@ -59,6 +61,9 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]
         findings.checked.append(f"the chain of {len(sealed)} checkpoint{'s' * (len(sealed) > 1)}")
     if pruned := sum(layout.checkpoint_name(step) not in listed for step in sealed):
         findings.not_checked.append(f"the files of {pruned} pruned checkpoint{'s' * (pruned > 1)}")
+    if added:
+        why = "what was added to checkpoints after they were sealed, which vouchrl never loads and other tools may"
+        findings.not_checked.append(f"{why}: {one_line(', '.join(added), 200)}")
     return positions
 
 
@@ -70,9 +75,12 @@ def _kept(run: Path, step: int) -> Record:
 
 
 def _check_ledger(record: Record, plan: Plan, sealed: dict[int, dict[str, Any]], findings: Findings) -> None:
-    steps, head, episodes, uses = 0, origin(plan), 0, _Uses(plan["grpo"]["num_iterations"])
+    start = origin(plan)
+    (head, steps), episodes, uses = start, 0, _Uses(plan["grpo"], start.step)
+    if start.step:
+        findings.not_checked.append(f"steps 1 to {start.step}: the run began from another trainer's checkpoint there")
     length, may_rise = plan["bound"]["grpo.max_steps"], plan["grpo"]["max_steps"] <= 0
-    for step in read_steps(record.path.parent, head):
+    for step in read_steps(record.path.parent, start):
         steps, head, episodes = step.number, step.position["head"], episodes + len(step.episodes)
         try:
             for rows in step.batches():
@@ -93,7 +101,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, dict[str, Any]],
         length, may_rise = now, seal is not None
     ends = (record.predicate["step"], record.predicate["ledger_head"])
     _require(ends == (steps, head) and not sealed, "the ledger does not end where the record says")
-    findings.checked.append(f"the ledger's chain over {steps} steps")
+    findings.checked.append(f"the ledger's chain over {steps - start.step} steps")
     if plan["own_advantages"]:
         findings.not_checked.append("the advantages: a subclass of the trainer may have computed its own")
     elif episodes:
@@ -121,8 +129,12 @@ def _check_batch(rows: list[Row], plan: Plan, step: int, batch: int) -> None:
 class _Uses:
     """Each episode is trained on `num_iterations` times, before any of a later batch is."""
 
-    def __init__(self, iterations: int) -> None:
-        self._iterations, self.next_batch = iterations, 0
+    def __init__(self, settings: dict[str, Any], first_step: int) -> None:
+        self._iterations = settings["num_iterations"]
+        micro_steps = first_step * settings["gradient_accumulation_steps"]
+        self.next_batch, done = divmod(micro_steps, settings["steps_per_generation"] * self._iterations)
+        # A run that begins within a batch samples it afresh, and trains on only what remained of it.
+        self._cut_short = f"{self.next_batch}/" if done else None
         self._left: Counter[str] = Counter()
         self._newest: list[str] = []
 
@@ -135,6 +147,9 @@ class _Uses:
             _require(len(set(names)) == len(names), "a micro-batch holds an episode twice", step.number)
             self._left.subtract(names)
         newest = set(self._newest)
+        for name in [name for name in self._left if self._cut_short and str(name).startswith(self._cut_short)]:
+            if name not in newest:
+                self._left[name] = min(self._left[name], 0)
         if wrong := [name for name, left in self._left.items() if left < 0 or (left and name not in newest)]:
             how = f"episode {one_line(str(wrong[0]), 40)} is not trained on as often as the settings say"
             raise BrokenLedger(f"step {step.number}: {how}", step.number)

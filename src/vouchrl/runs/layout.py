@@ -11,17 +11,28 @@ EPISODES = f"{LEDGER}/episodes.jsonl"
 INPUTS = "inputs"
 PROBES = "probes"
 START = "start"
+ADOPTED = "adopted"
+"""A copy of the stock TRL checkpoint that the run began from, if it began from one."""
 SEAL = "seal.json"
+CARD = "README.md"
+"""The model card that TRL and PEFT write at each save. No loader reads it."""
+TRAINER_STATE = "trainer_state.json"
 SEALS = "seals"
 """A copy of each checkpoint's seal, which keeps the chain whole when the checkpoint is pruned."""
 STAGING = ".staging"
 SET_ASIDE = "set-aside"
 
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
+
+_OF_A_CHECKPOINT = (SEAL, TRAINER_STATE, "config.json", ".bin", ".safetensors")
 
 
 def checkpoint_name(step: int) -> str:
     return f"checkpoint-{step}"
+
+
+def grpo_state_name(rank: int | str) -> str:
+    return f"grpo_state_{rank}.pt"
 
 
 def episodes_file(rank: int) -> str:
@@ -36,8 +47,19 @@ def kept_seal(run: Path, step: int) -> Path:
     return run / SEALS / f"{step}.json"
 
 
-def checkpoint_steps(run: Path) -> list[int]:
+def folder_steps(run: Path) -> list[int]:
+    """The steps that have a folder named as a checkpoint is."""
     return _numbers(run, r"checkpoint-([1-9][0-9]*)")
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    """Of those, all but the folders that hold nothing to load, such as one that a callback made for its samples."""
+
+    def is_checkpoint(step: int) -> bool:
+        names = (path.name for path in (run / checkpoint_name(step)).glob("*"))
+        return kept_seal(run, step).exists() or any(name.endswith(_OF_A_CHECKPOINT) for name in names)
+
+    return list(filter(is_checkpoint, folder_steps(run)))
 
 
 def sealed_steps(run: Path) -> list[int]:

@@ -11,11 +11,12 @@ from typing import Any, BinaryIO
 
 from vouchrl.core.episode import Episode
 from vouchrl.core.errors import MALFORMED, CheckFailed, require_format
+from vouchrl.core.secrets import blanked, without_credentials
 from vouchrl.core.spreading import spread
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file, sync_tree
-from vouchrl.evidence.secrets import blanked
 from vouchrl.runs.layout import LEDGER, STEPS, episodes_file
+from vouchrl.runs.plans import Origin
 
 Row = dict[str, Any]
 Part = dict[str, Any]
@@ -53,7 +54,8 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
     kept = ("batch", "group", "sample", "seed", "task", "prompt_ids", "completion_ids", "mask", "advantage", "end")
     return {
         **{name: getattr(episode, name) for name in kept},
-        **{name: plain(getattr(episode, name)) for name in ("prompt", "messages", "actions", "scores", "columns")},
+        **{name: plain(getattr(episode, name)) for name in ("prompt", "messages", "actions", "scores")},
+        "columns": episode.columns and without_credentials(plain(episode.columns)),
         "id": episode.id,
         "step": step,
         "reset": blanked(plain(episode.reset)),
@@ -62,8 +64,8 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
     }
 
 
-def _beginning(origin: str) -> Position:
-    return {"step": 0, "head": origin, "bytes": {STEPS: 0, episodes_file(0): 0}}
+def _beginning(origin: Origin) -> Position:
+    return {"step": origin.step, "head": origin.head, "bytes": {STEPS: 0, episodes_file(0): 0}}
 
 
 def _after(position: Position, line: bytes, parts: Sequence[Part]) -> Position:
@@ -83,7 +85,7 @@ def write_part(run: Path, rank: int, episodes: Sequence[Row]) -> Part:
 class LedgerWriter:
     """Writes on from `position`, or from the beginning. Whatever lies past that is dropped."""
 
-    def __init__(self, run: Path, origin: str, position: Position | None = None) -> None:
+    def __init__(self, run: Path, origin: Origin, position: Position | None = None) -> None:
         self._run, self._position = run, position or _beginning(origin)
         (run / LEDGER).mkdir(exist_ok=True)
         for name in (STEPS, episodes_file(0)):
@@ -121,7 +123,7 @@ def _opened(run: Path, name: str) -> BinaryIO:
     return (run / name).open("rb")
 
 
-def _lines(run: Path, origin: str) -> Iterator[tuple[dict[str, Any], Position]]:
+def _lines(run: Path, origin: Origin) -> Iterator[tuple[dict[str, Any], Position]]:
     position = _beginning(origin)
     with _opened(run, STEPS) as steps:
         while text := steps.readline(_LONGEST_LINE):
@@ -153,7 +155,7 @@ def _part(run: Path, rank: int, line: Mapping[str, Any], position: Position) -> 
     return texts
 
 
-def read_steps(run: Path, origin: str, ranks: int | None = None) -> Iterator[Step]:
+def read_steps(run: Path, origin: Origin, ranks: int | None = None) -> Iterator[Step]:
     """Each step in turn, once its digests have passed. Raises `BrokenLedger` at the first that does not.
 
     With `ranks`, only the episodes of that many are read.
@@ -173,7 +175,7 @@ def read_steps(run: Path, origin: str, ranks: int | None = None) -> Iterator[Ste
 
 
 def _check_parts(job: tuple[Path, int, list[Part]]) -> int | None:
-    """The first step at which a rank's file differs from these parts, if any."""
+    """The first step, counted within the ledger, at which a rank's file differs from these parts, if any."""
     run, rank, parts = job
     with _opened(run, episodes_file(rank)) as file:
         for number, part in enumerate(parts, 1):
@@ -182,12 +184,12 @@ def _check_parts(job: tuple[Path, int, list[Part]]) -> int | None:
     return None
 
 
-def position_after(run: Path, origin: str, step: int) -> Position | None:
+def position_after(run: Path, origin: Origin, step: int) -> Position | None:
     """Where the ledger stood after `step`, once all its digests up to there have passed. None if it is shorter."""
     parts, last = [], _beginning(origin)
-    for line, last in itertools.islice(_lines(run, origin), step):  # noqa: B007
+    for line, last in itertools.islice(_lines(run, origin), max(step - origin.step, 0)):  # noqa: B007
         parts.append(line["parts"])
     jobs = [(run.absolute(), rank, list(own)) for rank, own in enumerate(zip(*parts, strict=False))]
     if broken := [number for number in spread(_check_parts, jobs) if number]:
-        raise _broken_at(min(broken))
+        raise _broken_at(origin.step + min(broken))
     return last if last["step"] == step else None

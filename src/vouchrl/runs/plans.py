@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vouchrl.core.errors import CheckFailed, require_format
 from vouchrl.evidence.canonical import digest, parse
@@ -33,9 +33,32 @@ def read_plan(run: Path) -> Plan:
     return plan
 
 
-def origin(plan: Plan) -> str:
+class Origin(NamedTuple):
     """Where the ledger's chain starts. Equal runs in other places share it, and so have equal ledgers."""
-    return digest(plan["bound"])
+
+    head: str
+    step: int
+    """The step before the ledger's first: 0, or that of the stock checkpoint that the run began from."""
+
+
+def origin(plan: Plan) -> Origin:
+    return Origin(digest(plan["bound"]), int(plan["adopted"]["step"]) if plan.get("adopted") else 0)
+
+
+def value_name(grader: str, value: str) -> str:
+    """The bound name of a value that a script's grader uses. The empty `value` is the grader itself."""
+    return f"{grader}:{value}" if value else grader
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The reverse of `value_name`."""
+    grader, _, value = name.partition(":")
+    return grader, value
+
+
+def table_reader(plan: Plan) -> int:
+    """The version of the rules by which the run's data became tasks."""
+    return int(plan["env"].get("table_reader", 1))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
@@ -49,6 +72,8 @@ def is_extension(name: str, old: Any, new: Any) -> bool:
 def in_words(changes: Changes) -> str:
     def change(name: str, old: Any, new: Any) -> str:
         was, now = json.dumps(old), json.dumps(new)
+        if (parts := split_name(name))[1]:
+            return "{} is different in {}".format(*parts)
         if max(len(was), len(now)) > 60 or re.search("[0-9a-f]{64}", was + now):
             return f"{name} is different"
         return f"{name} was {was} and is now {now}"

@@ -9,17 +9,38 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import CheckFailed, InputError
-from vouchrl.evidence.files import LOCK, PARTIAL, entries, file_digest, is_plain_file, sync, sync_tree, write_atomically
+from vouchrl.core.secrets import blanked
+from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import (
+    LOCK,
+    PARTIAL,
+    entries,
+    file_digest,
+    is_plain_file,
+    share_like_folder,
+    sync,
+    sync_tree,
+    write_atomically,
+)
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, Record, read_record, write_record
 from vouchrl.runs import layout
+from vouchrl.runs.adoption import Adopted, is_stock, named_checkpoint, stock_checkpoints
 from vouchrl.runs.checkpoints import newest_valid, valid_seal
 from vouchrl.runs.events import last_event, note
 from vouchrl.runs.ledger import LedgerWriter
-from vouchrl.runs.plans import LENGTH, Changes, Plan, differences, in_words, is_extension, origin, read_plan
+from vouchrl.runs.plans import LENGTH, Changes, Plan, differences, in_words, is_extension, origin, read_plan, split_name
 
 _CLOSING = (GPG_SIGNATURE, RECORD, REPORT)
-_PARTS = (layout.SEALS, layout.LEDGER, layout.LOG, layout.PROBES, layout.START, layout.INPUTS, layout.PLAN)
-_CARD = "README.md"  # TRL writes it at each checkpoint
+_PARTS = (
+    layout.SEALS,
+    layout.LEDGER,
+    layout.LOG,
+    layout.PROBES,
+    layout.ADOPTED,
+    layout.START,
+    layout.INPUTS,
+    layout.PLAN,
+)
 _TRACKERS = ("mlruns", "runs", "swanlog", "tensorboard", "trackio", "wandb")
 _ROUNDING = ("package.", "vouchrl.source", "device", "threads")
 
@@ -36,12 +57,13 @@ def is_run(folder: Path) -> bool:
 
 
 class RunWriter:
-    """Call `find_checkpoint`, then `start` or `resume`, and `close` at the end. The caller holds the folder's lock."""
+    """Call `find_beginning`, then `start` or `resume`, and `close` at the end. The caller holds the folder's lock."""
 
     ledger: LedgerWriter
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        self.folder, self.plan = folder, plan
+    def __init__(self, folder: Path, plan: Plan, in_terms_of: Callable[[Plan, dict[str, Any]], dict[str, Any]]) -> None:
+        """`in_terms_of` gives the plan's `bound` as it is to be compared with that of an older plan."""
+        self.folder, self.plan, self._in_terms_of = folder, plan, in_terms_of
         self.seal: Record | None = None
         """The newest checkpoint's."""
         self._staging = folder / layout.STAGING
@@ -54,10 +76,25 @@ class RunWriter:
         self._carried: dict[str, tuple[str, int]] = {}
         """The digest and the time of each file that a script saved after an earlier launch."""
 
-    def find_checkpoint(self, named: Path | None, extend: bool, weights: str) -> Record | None:
-        """The seal to resume from, or None to start. `weights` is the digest of those in memory. Writes nothing."""
-        if not is_run(self.folder) and (taken := self._own_entries()):
-            raise InputError(f"{self.folder} already holds other work ({taken[0].name}); use another folder")
+    def find_beginning(
+        self, resume: StrPath | bool | None, extend: bool, weights: str
+    ) -> tuple[Record | None, Adopted | None]:
+        """The seal to resume from, or the stock checkpoint to start from, or neither. Writes nothing.
+
+        `resume` is the trainer's `resume_from_checkpoint`, and `weights` the digest of those in memory.
+        """
+        if resume is True:
+            named = next(reversed(stock_checkpoints(self.folder)), None)
+        else:
+            named = None if resume is None or resume is False else named_checkpoint(self.folder, resume)
+        if named is not None and is_stock(named):
+            self._require_room_for(adopted := Adopted.of(named))
+            return None, adopted
+        seal = self._find_checkpoint(named, extend, weights)
+        return seal, None if seal else Adopted.kept_in(self.folder)
+
+    def _find_checkpoint(self, named: Path | None, extend: bool, weights: str) -> Record | None:
+        self._require_free(may_replace=[])
         if named is None:
             seal, self._passed_over = newest_valid(self.folder)
         else:
@@ -69,30 +106,53 @@ class RunWriter:
             self._compare(seal, extend, weights)
         return seal
 
+    def _require_room_for(self, adopted: Adopted) -> None:
+        """The stock job's own folder will do, and its checkpoints are then set aside."""
+        self._require_free(stock_checkpoints(self.folder) if adopted.folder.parent.samefile(self.folder) else [])
+        if not stock_checkpoints(self.folder) and newest_valid(self.folder)[0] is not None:
+            raise InputError(f"{self.folder} holds a run that did not begin from {adopted.source}; use another folder")
+
+    def _require_free(self, may_replace: list[Path]) -> None:
+        stock = stock_checkpoints(self.folder)
+        others = stock if is_run(self.folder) else self._own_entries()
+        if taken := [path for path in others if path not in may_replace]:
+            fix = "resume_from_checkpoint can go on from it, or " if taken[0] in stock else ""
+            raise InputError(f"{self.folder} already holds other work ({taken[0].name}); {fix}use another folder")
+
     def _compare(self, seal: Record, extend: bool, weights: str) -> None:
         old = read_plan(self._home)
-        bound = differences(old["bound"] | seal.predicate["length"], self.plan["bound"])
+        sides = old["bound"] | seal.predicate["length"], self._in_terms_of(old, self.plan["bound"])
+        # An older release may have kept a value that is now known to be a secret.
+        bound = differences(*({name: blanked(value) for name, value in side.items()} for side in sides))
         if weights == seal.predicate["weights_sha256"]:  # the script has loaded the checkpoint itself
             bound.pop("model.start", None)
         longer = {name: values for name, values in bound.items() if is_extension(name, *values)}
         if refused := {name: values for name, values in bound.items() if not (extend and name in longer)}:
             fix = "pass --extend (extend=True) to go on for longer" if refused == longer else "undo that"
+            if values := [value for name in refused if (value := split_name(name)[1])]:
+                fix += f", or if it is the grader's own state say so with @vouchrl.stateful({values[0]!r})"
             raise InputError(f"cannot resume {self._home}: {in_words(refused)}; {fix}, or use another folder")
         self._changes = longer | differences(old["recorded"], self.plan["recorded"])
 
-    def start(self, inputs: Mapping[str, bytes], save_start: Callable[[Path], None]) -> None:
+    def start(self, inputs: Mapping[str, bytes], save_start: Callable[[Path], None], adopted: Adopted | None) -> None:
         self._clear_staging()
-        self._set_aside([*self._saved_entries(), *self._own_entries()])
-        self._find_foreign()
+        if adopted is not None:
+            adopted.copy_to(self._staging / layout.ADOPTED)
         for name, data in inputs.items():
             write_atomically(self._staging / layout.INPUTS / name, data)
         save_start(self._staging / layout.START)
-        plan = {**self.plan, "files": {name: file_digest(self._staging / name) for name in entries(self._staging)}}
+        files = {name: file_digest(self._staging / name) for name in entries(self._staging)}
+        plan = {**self.plan, "adopted": adopted and adopted.as_json(), "files": files}
         text = json.dumps(plan, indent=1, sort_keys=True, allow_nan=False)
         (self._staging / layout.PLAN).write_text(text + "\n")
+        sync_tree(self._staging)  # before the old run goes, so that the folder is without a run for the shortest time
+        self._set_aside([*self._saved_entries(), *self._own_entries()])
+        self._find_foreign()
         self._move_in()
         self.ledger = LedgerWriter(self.folder, origin(plan))
         note(self.folder, "start", passed_over=self._passed_over)
+        if adopted is not None:
+            log.warning("going on from %s; the run vouches for nothing up to step %d", adopted.source, adopted.step)
 
     def resume(self, seal: Record) -> None:
         step = seal.predicate["step"]
@@ -123,7 +183,7 @@ class RunWriter:
 
     def _saved_entries(self, record: Record | None = None) -> list[Path]:
         """What a script saved beside the run's own parts, by the last record."""
-        record, own = record or self._old_record(), {*(path.name for path in self._own_entries()), _CARD}
+        record, own = record or self._old_record(), {*(path.name for path in self._own_entries()), layout.CARD}
         names = {name.partition("/")[0] for name in record.files} if record else set()
         return [path for path in sorted(self.folder.iterdir()) if path.name in names - own]
 
@@ -148,12 +208,12 @@ class RunWriter:
 
     def _find_foreign(self) -> None:
         ours = {*(path.name for path in self._own_entries()), *(name.partition("/")[0] for name in self._carried)}
-        ours |= {LOCK, layout.STAGING, *([_CARD] if (self.folder / layout.PLAN).exists() else [])}
+        ours |= {LOCK, layout.STAGING, *([layout.CARD] if (self.folder / layout.PLAN).exists() else [])}
         self._foreign = sorted(path.name for path in self.folder.iterdir() if path.name not in ours)
 
     def _rewind(self, step: int, keep: bool) -> None:
         """Set aside the checkpoints past `step`, and that of `step` itself unless it is to be kept."""
-        later = [number for number in layout.checkpoint_steps(self.folder) if number > step - (not keep)]
+        later = [number for number in layout.folder_steps(self.folder) if number > step - (not keep)]
         closing = [self.folder / name for name in _CLOSING]
         if later:
             place = self._set_aside([*closing, *(self.folder / layout.checkpoint_name(n) for n in reversed(later))])
@@ -189,12 +249,34 @@ class RunWriter:
         links = {"plan": plan, "previous": self.seal.sha256 if self.seal else plan, "ledger": self.ledger.position()}
         length = {setting: self.plan["bound"][setting] for setting in LENGTH}
         facts = {**facts, **links, "step": step, "length": length}
+        share_like_folder((self._staging / name).rglob("*"))
         sync_tree(self._staging / name)
-        staged = write_record(self._staging / name, "checkpoint", facts, name=layout.SEAL)
+        staged = write_record(self._staging / name, "checkpoint", facts, name=layout.SEAL, unsealed=[layout.CARD])
         write_atomically(layout.kept_seal(self.folder, step), staged.path.read_bytes())
+        if (early := self.folder / name).is_dir():  # a callback made it, and its files count as added
+            for path in [path for path in early.iterdir() if not (staged.path.parent / path.name).exists()]:
+                path.rename(staged.path.parent / path.name)
+            shutil.rmtree(early)
         staged.path.parent.rename(self.folder / name)
         self.seal = read_record(self.folder / name / layout.SEAL)
         sync(self.folder)
+
+    def warn_if_spoilt(self) -> None:
+        """Say at once if a callback has changed the newest checkpoint, and not only when it is needed."""
+        if self.seal is None:
+            return
+        sealed_at = self.seal.path.stat().st_mtime_ns
+        for name, sha256 in self.seal.files.items():
+            path = self.seal.path.parent / name
+            if not is_plain_file(path) or (path.stat().st_mtime_ns >= sealed_at and file_digest(path) != sha256):
+                log.warning("a callback changed %s, so the run cannot resume from there; it may only add files", path)
+                return
+
+    def best_step(self) -> int | None:
+        """That of the best checkpoint, as the newest one has it."""
+        assert self.seal is not None
+        best: int | None = json.loads(self.seal.path.with_name(layout.TRAINER_STATE).read_bytes())["best_global_step"]
+        return best
 
     def prune(self, limit: int | None, best: int | None) -> None:
         """Remove the oldest checkpoints beyond `limit`, but never the newest or the best."""
@@ -221,12 +303,18 @@ class RunWriter:
         facts = {**facts, "status": status, "step": step, "ledger_head": self.ledger.head, "last_seal": last_seal}
         facts["audit"] = plan["audit"]
         known = plan["files"] | self._sealed_files()
+        unsealed += self._added_links(known, unsealed)
         for name, (sha256, written) in self._carried.items():
             if (path := self.folder / name).exists() and path.lstat().st_mtime_ns == written:
                 known[name] = sha256
         record = write_record(self.folder, "run", facts, unsealed=unsealed, known=known, gpg_key=gpg_key)
         self._staging.rmdir()
         return record
+
+    def _added_links(self, known: Mapping[str, str], unsealed: list[str]) -> list[str]:
+        """Such as a callback's `latest`. A record lists plain files only."""
+        added = (name for name in entries(self.folder, [*_PARTS, *unsealed]) if name not in known)
+        return [name for name in added if not is_plain_file(self.folder / name)]
 
     def _sealed_files(self) -> dict[str, str]:
         files: dict[str, str] = {}
@@ -238,7 +326,7 @@ class RunWriter:
 
     def _own_entries(self) -> list[Path]:
         """What a run keeps in its folder, in the order in which it can be taken apart."""
-        checkpoints = map(layout.checkpoint_name, reversed(layout.checkpoint_steps(self.folder)))
+        checkpoints = map(layout.checkpoint_name, reversed(layout.folder_steps(self.folder)))
         return [path for name in (*_CLOSING, *checkpoints, *_PARTS) if (path := self.folder / name).exists()]
 
     def _clear_staging(self) -> None:
@@ -252,6 +340,7 @@ class RunWriter:
 
     def _move_in(self) -> None:
         """Move all that is staged into the folder, the plan last."""
+        share_like_folder(self._staging.rglob("*"))
         sync_tree(self._staging)
         for path in sorted(self._staging.iterdir(), key=lambda path: path.name == layout.PLAN):
             path.rename(self.folder / path.name)

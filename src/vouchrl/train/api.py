@@ -10,7 +10,7 @@ from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import LOCK, require_folder_for
 from vouchrl.evidence.record import require_signing
-from vouchrl.runs.checkpoints import locate
+from vouchrl.runs.adoption import is_stock, named_checkpoint
 from vouchrl.runs.writer import is_run
 from vouchrl.train.compat import require_supported
 from vouchrl.train.recipe import Overrides, Probe, Recipe, Urls, read_recipe
@@ -18,9 +18,9 @@ from vouchrl.train.recipe import Overrides, Probe, Recipe, Urls, read_recipe
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 
 
-def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None) -> tuple[Recipe, Path]:
+def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None, encoding: str | None) -> tuple[Recipe, Path]:
     """The recipe and its folder. It is read before torch is imported, so that a slip is reported at once."""
-    recipe = read_recipe(Path(path), overrides, gym_url)
+    recipe = read_recipe(Path(path), overrides, gym_url, encoding)
     for key in ("deepspeed", "fsdp_config"):  # so that a run is bound to what they say, and not to where they are
         if isinstance(name := recipe.grpo.get(key), str) and not name.lstrip().startswith("{"):
             [recipe.grpo[key]] = read_table(Path(path).parent / name)[:1]
@@ -32,10 +32,15 @@ def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None) -> tuple[Re
 
 
 def plan(
-    recipe: StrPath, gym_url: Urls | None = None, *, out: StrPath | None = None, set: Overrides = ()
+    recipe: StrPath,
+    gym_url: Urls | None = None,
+    *,
+    out: StrPath | None = None,
+    set: Overrides = (),
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Check a recipe and resolve its settings, without loading weights or writing anything."""
-    return run(recipe, gym_url, out=out, set=set, dry_run=True)
+    return run(recipe, gym_url, out=out, set=set, encoding=encoding, dry_run=True)
 
 
 def run(
@@ -44,6 +49,7 @@ def run(
     *,
     out: StrPath | None = None,
     set: Overrides = (),
+    encoding: str | None = None,
     dry_run: bool = False,
     checkpoint_interval: int | None = None,
     stop_after_step: int | None = None,
@@ -57,7 +63,7 @@ def run(
     for name, value in [("--checkpoint-interval", checkpoint_interval), ("--stop-after-step", stop_after_step)]:
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1")
-    settings, folder = _read(recipe, set, gym_url)
+    settings, folder = _read(recipe, set, gym_url, encoding)
     if probe and settings.probe is None:
         settings = settings.model_copy(update={"probe": Probe()})
     if checkpoint_interval is not None:
@@ -65,17 +71,22 @@ def run(
     if out is None and isinstance(named := settings.grpo.get("output_dir"), str):
         out = folder / named
     elif out is None and resume_from_checkpoint is not None and Path(resume_from_checkpoint).is_dir():
-        out = Path(resume_from_checkpoint).absolute().parent
+        given = Path(resume_from_checkpoint).absolute()
+        out = None if is_stock(given) else given.parent
     out = Path("runs", Path(recipe).stem) if out is None else Path(out)
     if out.name in ("", ".."):  # the audit and the probe go beside it, under its name
         out = out.resolve()
+    checkpoint = None if resume_from_checkpoint is None else named_checkpoint(out, resume_from_checkpoint)
     if not dry_run:
-        _require_free(out)
+        if checkpoint is None or checkpoint.parent.resolve() != out.resolve():
+            _require_free(out)
         require_signing(sign)
-    checkpoint = None if resume_from_checkpoint is None else locate(out, resume_from_checkpoint)
     from vouchrl.train import planning, ranks, running
 
-    with ranks.lost_ranks_as_faults(), planning.prepared(settings, folder, out, gym_url, training=True) as setup:
+    with (
+        ranks.lost_ranks_as_faults(),
+        planning.prepared(settings, folder, out, gym_url, training=True, checkpoint=checkpoint) as setup,
+    ):
         if dry_run:
             return setup.plan()
         return running.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
@@ -88,10 +99,15 @@ def _require_free(out: Path) -> None:
 
 
 def evaluate(
-    recipe: StrPath, gym_url: Urls | None = None, *, model: StrPath | None = None, set: Overrides = ()
+    recipe: StrPath,
+    gym_url: Urls | None = None,
+    *,
+    model: StrPath | None = None,
+    set: Overrides = (),
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
-    settings, folder = _read(recipe, set, gym_url)
+    settings, folder = _read(recipe, set, gym_url, encoding)
     from vouchrl.train import ranks, running
 
     if model is not None:

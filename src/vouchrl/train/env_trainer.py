@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from vouchrl.core.curriculum import Curriculum
 from vouchrl.core.episode import Environment, Episode, Score
 from vouchrl.core.seeds import training_seed
 from vouchrl.envs.data import DataEnvironment
+from vouchrl.grading.keywords import trainer_state
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.train import ranks
 from vouchrl.train.chat import Chat
@@ -70,10 +70,16 @@ class EnvironmentTrainer(GRPOTrainer):
         return lambda contexts, seeds, limits: self._generate_with_trl(contexts, seeds, limits, greedy)
 
     def brief_graders(self, logging: bool) -> None:
-        """Give graders TRL's keywords. The state goes as plain data, so that their process need not import TRL."""
-        if isinstance(self.environment, DataEnvironment):
-            hooks = {"log_extra": self._log_completion_extra, "log_metric": self._log_metric} if logging else {}
-            self.environment.trainer_keywords = {"trainer_state": SimpleNamespace(**vars(self.state)), **hooks}
+        """Give graders the trainer's state and, if `logging`, its log hooks."""
+        if not isinstance(self.environment, DataEnvironment):
+            return
+        known = dict(vars(self.state))
+        if not self.state.max_steps:  # the loop has not filled it in yet, and a grader may divide by the run's length
+            known = {name: known[name] for name in ("is_local_process_zero", "is_world_process_zero")}
+            known |= {"max_steps": self.args.max_steps} if self.args.max_steps > 0 else {}
+        self.environment.trainer_state = trainer_state(**known)
+        hooks = {"log_extra": self._log_completion_extra, "log_metric": self._log_metric}
+        self.environment.log_hooks = hooks if logging else {}
 
     def _sampled_by_us(self) -> bool:
         return self.obstacles.sampler is None

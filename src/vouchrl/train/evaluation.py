@@ -40,7 +40,7 @@ def _summary(trainer: EnvironmentTrainer, episodes: list[Episode]) -> Summary:
         return statistics.fmean(numbers) if numbers else None
 
     names = trainer.environment.reward_names
-    rewards = [episode.reward(trainer.args.reward_weights or [1.0] * len(names)) for episode in episodes]
+    rewards = [episode.reward(trainer.args.reward_weights) for episode in episodes]
     interval = mean_interval([reward for reward in rewards if reward is not None])
     return {
         "mean": mean(rewards),

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import CheckFailed, InputError, described
-from vouchrl.evidence.files import new_folder
+from vouchrl.evidence.files import new_folder, share_like_folder
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import RECORD, Record, read_record, write_record
 from vouchrl.runs import layout
+from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.integrity import check_run
-from vouchrl.runs.plans import Plan, read_plan
+from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.compat import require_supported
 
 _TRAINING_STATE = ("README.md", "entropy_ctrl_state.json", "trainer_state.json", "training_args.bin", layout.SEAL)
@@ -44,7 +45,9 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
             if not is_state and not (merge and name.startswith("adapter_")):
                 shutil.copyfile(checkpoint / name, staged / name)
         if merge:
-            _merged(plan, checkpoint, model).save_pretrained(staged)
+            with as_sealed(checkpoint) as sealed:
+                _merged(plan, sealed, model).save_pretrained(staged)
+            share_like_folder(staged.iterdir())
         link = {"record_sha256": record.sha256, "signer": key_id(record.key), "seal_sha256": seal.sha256}
         link |= {name: seal.predicate[name] for name in ("step", "weights_sha256")}
         (staged / "README.md").write_text(_card(plan, record, link, merge), encoding="utf-8")
@@ -70,6 +73,8 @@ def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool) -> str
     lines = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}", "tags: [trl, grpo, vouchrl]"]
     lines += [f"base_model: {json.dumps(base)}"] if base else []
     lines += ["---", "", f"# {'Adapter' if is_adapter else 'Model'} trained with GRPO for {link['step']} steps", ""]
+    if first := origin(plan).step:
+        lines += [f"The run began from another trainer's checkpoint, and vouches for nothing up to step {first}.", ""]
     scores = {name: score for name, score in (record.predicate.get("eval") or {}).items() if score["mean"] is not None}
     if scores and link["step"] == record.predicate["step"]:
         lines += ["| Held-out reward | Mean |", "|---|---|"]

@@ -5,16 +5,18 @@ import logging
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import trl
 from torch import Tensor, nn
 from trl.trainer.utils import is_async_callable
 
-from vouchrl.core.episode import Episode
-from vouchrl.core.errors import CheckFailed, Fault
+from vouchrl.core.episode import Episode, Score
+from vouchrl.core.errors import CheckFailed, Fault, VouchError
 from vouchrl.core.seeds import derive_seed
 from vouchrl.evidence.canonical import plain
 from vouchrl.grading.scores import distinct_names, guarded, guarded_async
+from vouchrl.train import ranks
 from vouchrl.train.batches import Batch, regrouped
 from vouchrl.train.checks import Checks, CollapseWatch, check_episode, per_token
 from vouchrl.train.fast import attention
@@ -22,6 +24,7 @@ from vouchrl.train.fast.decoding import Decoding
 from vouchrl.train.fast.packed import packed_logps
 from vouchrl.train.fast.sampler import Sample, Sampler
 from vouchrl.train.fast.support import Obstacles
+from vouchrl.train.hooks import changed
 from vouchrl.train.models import bare, dropout_is_on, generation_settings, is_full_precision
 
 log = logging.getLogger(__name__)
@@ -90,7 +93,9 @@ class FastTrainer(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         self._rollout = self._new_episodes(len(inputs))
         try:
-            batch: Batch = super()._generate_and_score_completions(self._play(inputs))
+            # Wrapped on the instance, so that it sees the scores after any subclass has shaped them.
+            with changed(self, _calculate_rewards=functools.partial(self._record_rewards, self._calculate_rewards)):
+                batch: Batch = super()._generate_and_score_completions(self._play(inputs))
         finally:
             episodes, self._rollout, self._turns, self._sampler = self._rollout, [], [], None
         if self._sampled_by_us():
@@ -152,20 +157,30 @@ class FastTrainer(trl.GRPOTrainer):
 
     def _calculate_rewards(self, inputs: list[dict[str, Any]], prompts: list[Any], *args: Any) -> Tensor:
         graders: list[Any] = self.reward_funcs  # type: ignore[has-type]
-        self.reward_funcs = [_guard(name, grader) for name, grader in zip(self.reward_func_names, graders, strict=True)]
+        faults: list[VouchError] = []
+        self.reward_funcs = [_guard(*pair, faults) for pair in zip(self.reward_func_names, graders, strict=True)]
         try:
             rewards: Tensor = super()._calculate_rewards(inputs, prompts, *args)
         finally:
             self.reward_funcs = graders
+        ranks.together(lambda: _raise_first(faults))
         for name, grader, column in zip(self.reward_func_names, graders, rewards.T, strict=True):
             if isinstance(grader, nn.Module) and not column.isfinite().all():
                 raise Fault(f"reward model {name} returned a score that is not finite")
+        return rewards
+
+    def _record_rewards(self, calculate: Any, inputs: list[dict[str, Any]], prompts: list[Any], *args: Any) -> Tensor:
+        """Put on the episodes the scores that TRL will compute advantages from."""
+        rewards: Tensor = calculate(inputs, prompts, *args)
+        if rewards.isinf().any():
+            raise Fault("_calculate_rewards returned a score that is not finite")
         names, first = distinct_names(self.reward_func_names), self.accelerator.process_index * len(prompts)
         given = [{key: value for key, value in row.items() if key != "prompt"} for row in inputs]
         for place, (episode, row) in enumerate(zip(self._rollout, rewards[first:].tolist(), strict=False)):
             episode.columns = given[place] if not place or plain(given[place]) != plain(given[place - 1]) else None
-            scores = {name: None if math.isnan(score) else score for name, score in zip(names, row, strict=True)}
-            episode.scores = episode.scores or scores
+            episode.scores = {
+                name: _as_trained(score, episode.scores.get(name)) for name, score in zip(names, row, strict=True)
+            }
         return rewards
 
     # The loss
@@ -249,10 +264,36 @@ def _exact(value: Any) -> Any:
     return int(value) if int(value) == value else float(value)
 
 
-def _guard(name: str, grader: Any) -> Any:
-    if isinstance(grader, nn.Module):
-        return grader
-    return guarded_async(name, grader) if is_async_callable(grader) else guarded(name, grader)
+def _as_trained(score: float, given: Score) -> Score:
+    """An environment's own score keeps its precision, where TRL's float32 is just its rounding."""
+    if math.isnan(score):
+        return None
+    return given if given is not None and np.float32(given) == score else score
+
+
+def _guard(name: str, grader: Any, faults: list[VouchError]) -> Any:
+    """A fault goes into `faults`, and is raised on every rank after TRL has gathered the placeholder scores."""
+
+    def call(**keywords: Any) -> list[Score]:
+        try:
+            return guarded(name, grader)(**keywords)
+        except VouchError as fault:
+            faults.append(fault)
+            return [0.0] * len(keywords["completions"])
+
+    async def call_async(**keywords: Any) -> list[Score]:
+        try:
+            return await guarded_async(name, grader)(**keywords)
+        except VouchError as fault:
+            faults.append(fault)
+            return [0.0] * len(keywords["completions"])
+
+    return grader if isinstance(grader, nn.Module) else call_async if is_async_callable(grader) else call
+
+
+def _raise_first(faults: list[VouchError]) -> None:
+    if faults:
+        raise faults[0]
 
 
 def _loss_mask(batch: Batch) -> Tensor:

@@ -11,13 +11,30 @@ from transformers import TrainerCallback
 
 from vouchrl.core.errors import Fault, VouchError
 from vouchrl.runs.events import last_event
+from vouchrl.train.last_step import LastStep
 
 
 class Steps(TrainerCallback):
-    """Calls `end_step` with each step's learning rate, epoch and seconds. It returns whether to save and stop."""
+    """Tells the trainer of each step's end and each save.
 
-    def __init__(self, end_step: Callable[[float, float, float], bool]) -> None:
-        self._end_step = end_step
+    `end_step` gets the step's learning rate, epoch and seconds, and returns whether to save and stop.
+    """
+
+    def __init__(
+        self, trainer: Any, end_step: Callable[[float, float, float], bool], saved: Callable[[], None]
+    ) -> None:
+        self._trainer, self._end_step, self._saved = trainer, end_step, saved
+        self.last: LastStep | None = None
+        """The end of the last step, for as long as the weights and the ledger both stand there."""
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.last = None
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.last = self.last and LastStep(self._trainer)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._began, self._epoch = time.perf_counter(), state.epoch
@@ -28,6 +45,7 @@ class Steps(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._end_step(self._rate, self._epoch, time.perf_counter() - self._began):
             control.should_save = control.should_training_stop = True
+        self.last = LastStep(self._trainer)
 
 
 def continue_wandb(run: Path, args: Any) -> None:
@@ -50,11 +68,13 @@ def wandb_place(args: Any) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def changed(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
     try:
         yield
     finally:
+        for name in values:
+            del vars(owner)[name]
         vars(owner).update(before)
 
 

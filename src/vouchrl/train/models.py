@@ -38,6 +38,11 @@ def is_full_precision(model: Any, args: Any) -> bool:
     return all(parameter.dtype in (torch.float32, torch.float64) for parameter in model.parameters())
 
 
+def is_finite(model: nn.Module) -> bool:
+    """Whether all the trained weights that this process holds are finite."""
+    return all(local_shard(weight).isfinite().all() for weight in model.parameters() if weight.requires_grad)
+
+
 def local_shard(weight: Any) -> Any:
     """What this process holds of a weight: all of it, unless ZeRO-3 or FSDP has shared it out."""
     weight = getattr(weight, "ds_tensor", weight)

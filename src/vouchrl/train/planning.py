@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import create_model_from_path
 
 from vouchrl.core.episode import Environment
-from vouchrl.core.errors import InputError, described, one_line
-from vouchrl.envs.data import DataEnvironment
+from vouchrl.core.errors import CheckFailed, InputError, described, one_line
+from vouchrl.core.secrets import blanked
+from vouchrl.envs.data import TABLE_READER, DataEnvironment
 from vouchrl.evidence.canonical import plain
-from vouchrl.evidence.secrets import blanked
 from vouchrl.gym.identity import require_alike
 from vouchrl.gym.remote import RemoteEnvironment
-from vouchrl.runs.layout import PLAN_FORMAT
+from vouchrl.runs.layout import PLAN_FORMAT, checkpoint_steps
+from vouchrl.runs.plans import read_plan, table_reader
 from vouchrl.train import ranks
 from vouchrl.train.chat import Chat
 from vouchrl.train.fast.support import Obstacles
@@ -49,6 +50,7 @@ class Setup:
     context: int
     folder: Path
     """The recipe's."""
+    table_reader: int
 
     @property
     def chat(self) -> Chat:
@@ -103,7 +105,8 @@ class Setup:
             "data": environment.training.source,
             "eval_data": environment.held_out and environment.held_out.source,
             "answer_column": environment.answer_column,
-            **env.model_dump(include={"reward", "prompt", "system_prompt", "workers", "ray"}),
+            "table_reader": self.table_reader,
+            **env.model_dump(include={"encoding", "reward", "prompt", "system_prompt", "workers", "ray"}),
         }
 
     def trainer(self) -> RecipeTrainer:
@@ -135,13 +138,16 @@ class Setup:
 
 
 @contextmanager
-def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, training: bool) -> Iterator[Setup]:
+def prepared(
+    recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, training: bool, checkpoint: Path | None = None
+) -> Iterator[Setup]:
     """Check `recipe`, whose paths are relative to `folder`. Its environment stays open until the block ends."""
     rewards = recipe.env.reward
     count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)
     args, lora = grpo_config(recipe, str(out), count), lora_config(recipe)
+    reader = _table_reader(out if checkpoint is None else checkpoint.parent)
     with ExitStack() as stack:
-        setup = ranks.together(lambda: _set_up(recipe, folder, args, lora, gym_url, stack))  # nodes may differ
+        setup = ranks.together(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, reader))  # nodes may differ
         if isinstance(setup.environment, DataEnvironment):
             ranks.together(functools.partial(_check_data, setup, setup.environment, training))
         elif isinstance(setup.environment, RemoteEnvironment):
@@ -149,7 +155,17 @@ def prepared(recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, t
         yield setup
 
 
-def _set_up(recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack) -> Setup:
+def _table_reader(run: Path) -> int:
+    """The version with which `run` began, if it has a checkpoint to go on from."""
+    with suppress(CheckFailed):
+        if checkpoint_steps(run):
+            return table_reader(read_plan(run))
+    return TABLE_READER
+
+
+def _set_up(
+    recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack, reader: int
+) -> Setup:
     revision = (args.model_init_kwargs or {}).get("revision")
     model = find_model(recipe.model, folder, revision, args.trust_remote_code)
     if model.adapter is not None and lora is not None:
@@ -160,10 +176,10 @@ def _set_up(recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | 
     if not is_deepspeed_zero3_enabled():  # it shards each model as it is built, which needs real weights
         _check_architecture(recipe.model, model, lora, args.trust_remote_code)
     own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
-    environment = open_environment(recipe.env, folder, gym_url, stack)
+    environment = open_environment(recipe.env, folder, gym_url, stack, reader)
     if environment.conversational and not model.tokenizer.chat_template:
         log.warning("the model has no chat template, so messages are written as 'role: text' lines")
-    return Setup(recipe, model, environment, args, lora, min(recipe.env.max_context or own, own), folder)
+    return Setup(recipe, model, environment, args, lora, min(recipe.env.max_context or own, own), folder, reader)
 
 
 def _check_architecture(name: str, model: Pretrained, lora: Any, trust_remote_code: bool) -> None:

@@ -1,6 +1,7 @@
 """Finding a model by its folder or Hub name, and reading all of it but the weights."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,15 @@ from peft import PeftConfig
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
-from vouchrl.core.errors import InputError, one_line
-from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
+from vouchrl.core.errors import CheckFailed, InputError, one_line
+from vouchrl.evidence.record import read_record
+from vouchrl.runs.layout import SEAL, checkpoint_name, checkpoint_steps
 from vouchrl.train.sources import beside, looks_like_hub_name
+
+_READ_BY_LOADERS = re.compile(
+    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?"
+    r"|(tokenizer|special_tokens_map|added_tokens)\.json|chat_template\.\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,9 @@ class Pretrained:
 
 def find_model(name: str, folder: Path, revision: str | None = None, trust_remote_code: bool = False) -> Pretrained:
     """A folder beside the recipe comes before a Hub model of the same name. A run's folder means its newest model."""
-    path = beside(folder, name)
+    path = model_folder(name, folder)
     if path.is_dir():
-        if (steps := checkpoint_steps(path)) and not _holds_model(path):
-            path /= checkpoint_name(steps[-1])
+        _require_no_added_model(name, path)
         if not _holds_model(path):
             raise InputError(f"model {name!r}: {path} has no config.json")
         if not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir()):
@@ -44,6 +50,21 @@ def find_model(name: str, folder: Path, revision: str | None = None, trust_remot
     except Exception as error:  # these libraries raise many kinds, their own and their HTTP client's
         where = "cannot be read" if path.is_dir() else "is not a folder here, and cannot be read from the Hub"
         raise InputError(f"model {name!r} {where}: {one_line(error, 240)}") from error
+
+
+def model_folder(name: str, folder: Path) -> Path:
+    """The folder that `name` means, if it means one."""
+    steps = checkpoint_steps(path := beside(folder, name))
+    return path / checkpoint_name(steps[-1]) if steps and not _holds_model(path) else path
+
+
+def _require_no_added_model(name: str, path: Path) -> None:
+    with contextlib.suppress(CheckFailed):
+        seal = read_record(path / SEAL)
+        if added := sorted(filter(_READ_BY_LOADERS.fullmatch, seal.present() - seal.files.keys())):
+            raise InputError(
+                f"model {name!r}: {added[0]} was added to {path} after sealing; use `vouchrl export` of it"
+            )
 
 
 def _holds_model(path: Path) -> bool:

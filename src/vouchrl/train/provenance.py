@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
+import logging
 import platform
 import subprocess
 from collections.abc import Iterable
@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
 import vouchrl
-from vouchrl.evidence.canonical import digest, plain, rows_digest
+from vouchrl.core.secrets import blanked
+from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.files import file_digest
-from vouchrl.evidence.secrets import blanked, is_secret_name, scrubbed
-from vouchrl.grading.definitions import define
-from vouchrl.grading.scores import distinct_names
+from vouchrl.grading.bindings import is_state
+from vouchrl.runs.events import last_event
 from vouchrl.runs.layout import PLAN_FORMAT
-from vouchrl.runs.plans import Plan
+from vouchrl.runs.plans import Plan, read_plan, split_name
 from vouchrl.train.models import bare, dropout_is_on, is_full_precision, is_sharded, local_shard
 
 # Settings of place, logging and speed. Every other one is bound, so that one which TRL adds later is bound too.
@@ -50,7 +49,8 @@ _FREE_OF_GENERATION = {*_FREE_OF_CONFIG, "_from_model_config", "cache_implementa
 _FREE_OF_ADAPTER = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
 _PACKAGES = ("accelerate", "datasets", "peft", "tokenizers", "torch", "transformers", "trl")
 _MODEL_SUFFIXES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".txt"}
-_STREAMED_ROWS = 256
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -63,6 +63,40 @@ class Tasks:
     """Files for the run's `inputs` folder."""
     env: dict[str, Any]
     """The plan's `env`, with all that is needed to grade again."""
+    state: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    """For each of a script's graders, the names that it declares to be its state."""
+    earlier: dict[str, set[str | None]] = dataclasses.field(default_factory=dict)
+    """For a bound name, what it was before training changed it in this process."""
+    format_1: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    """The graders' digests as a plan of format 1 has them, or None for one that cannot be compared."""
+    unbound_in_format_1: list[str] = dataclasses.field(default_factory=list)
+
+    def warn_of_unbound(self, run: Path) -> None:
+        """On resuming, name the graders' values that may differ from those of an unbroken run."""
+        if self.unbound_in_format_1 and read_plan(run)["format"] == 1:
+            names = ", ".join(self.unbound_in_format_1)
+            log.warning("the release that began this run did not bind %s, so a change to that goes unnoticed", names)
+        noted = last_event(run, "grader_state").get("names", [])
+        fresh = [name for name in noted if name in self.bound and not self.earlier.get(name)]
+        if fresh:
+            log.warning(
+                "training changed %s, which no checkpoint holds; it starts again as at launch", ", ".join(fresh)
+            )
+
+    def in_terms_of(self, old: Plan, bound: dict[str, Any]) -> dict[str, Any]:
+        """This launch's `bound`, to be compared with that of the run which it is to resume."""
+        then = old["bound"]
+        if old["format"] == 1:
+            whole = {name: value for name, value in bound.items() if not split_name(name)[1]}
+            return whole | {name: value or then.get(name) for name, value in self.format_1.items()}
+
+        def may_differ(name: str) -> bool:
+            grader, value = split_name(name)
+            return is_state(value, self.state.get(grader, ())) or any(
+                then.get(name) == one for one in self.earlier.get(name, ())
+            )
+
+        return bound | {name: then.get(name) for name in {**then, **bound} if may_differ(name)}
 
 
 def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -120,33 +154,6 @@ def software() -> dict[str, Any]:
         "package.python": platform.python_version(),
         **{f"package.{name}": version(name) for name in _PACKAGES},
     }
-
-
-def given_tasks(trainer: Any) -> Tasks:
-    """The data set and the reward objects that a script gave the trainer."""
-    data, names = trainer.train_dataset, distinct_names(trainer.reward_func_names)
-    rows: Iterable[Any]
-    if isinstance(data, Dataset):
-        rows = (row for batch in data.with_format("arrow").iter(1024) for row in batch.to_pylist())
-    else:
-        rows = itertools.islice(data, _STREAMED_ROWS)
-    tasks = Tasks({"data": rows_digest(rows)}, {}, {}, {"kind": "script", "rewards": names, "graders": []})
-    for number, (name, grader) in enumerate(zip(names, trainer.reward_funcs, strict=True)):
-        source = None
-        if isinstance(grader, nn.Module):
-            tasks.bound[f"reward.{name}"] = tensors_digest(grader.named_parameters())
-        else:
-            definition = define(grader, is_secret_name)
-            tasks.bound[f"reward.{name}"] = digest(definition.bound)
-            if definition.module is not None and scrubbed(definition.module) == definition.module:
-                source = f"reward-{number}/grader.py"
-                tasks.inputs[source] = definition.module.encode()
-        tasks.env["graders"].append({"file": source, "name": "grader"})
-    others = {"rollout_func": trainer.rollout_func, **{f"tool.{t.__name__}": t for t in trainer._standalone_tools}}
-    others |= {f"environment.{name}": make for name, make in (trainer.environment_factories or {}).items()}
-    tasks.bound |= {name: digest(define(code, is_secret_name).bound) for name, code in others.items() if code}
-    tasks.env["single_turn"] = not any(others.values())
-    return tasks
 
 
 def describe(trainer: Any, tasks: Tasks, weights: str) -> Plan:
@@ -207,6 +214,7 @@ def describe(trainer: Any, tasks: Tasks, weights: str) -> Plan:
         "grpo": settings,
         "fast_paths": trainer.obstacles.as_json(),
         "own_advantages": _overrides(trainer, "_generate_and_score_completions"),
+        "own_rewards": _overrides(trainer, "_calculate_rewards"),
         "own_sampler": trainer._sampled_by_us(),
         "against_replay": _against_replay(trainer),
         "bound": plain(bound),
@@ -231,8 +239,8 @@ def _given_optimizer(trainer: Any) -> Any:
 
 
 def _overrides(trainer: Any, *methods: str) -> bool:
-    """Whether a class outside vouchrl and its dependencies defines one of `methods`."""
-    homes = [getattr(type(trainer), method).__module__ for method in methods]
+    """Whether code outside vouchrl and its dependencies has replaced one of `methods`."""
+    homes = [getattr(getattr(trainer, method), "__module__", None) or "" for method in methods]
     return any(home.partition(".")[0] not in ("vouchrl", "trl", "transformers") for home in homes)
 
 

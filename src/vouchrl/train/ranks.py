@@ -51,7 +51,7 @@ def from_main(value: T) -> T:
 
 def _portable(error: Exception) -> VouchError:
     shared = error if isinstance(error, VouchError) else Fault(described(error))
-    shared.is_shared = True
+    shared.is_shared = vars(error)["is_shared"] = True
     if rank():
         shared.args = (f"rank {rank()}: {shared}",)
     return shared

@@ -35,6 +35,7 @@ SERVER_OPTIONS = ("pack", "repository", "adversary")
 _DATA_KEYS = {
     "data",
     "eval_data",
+    "encoding",
     "reward",
     "answer_column",
     "answer_format",
@@ -64,6 +65,7 @@ class Env(_Table):
 
     data: str | None = None
     eval_data: str | None = None
+    encoding: str | None = None
     reward: str | list[str] | None = None
     answer_column: str | None = None
     answer_format: str | None = None
@@ -93,6 +95,7 @@ class Env(_Table):
     null_reward: Literal["auto", "zero"] = Rules.null_reward
     eval_episodes: int = Field(Rules.eval_episodes, ge=0, le=HELD_OUT_SEEDS)
     max_connections: int = Field(Rules.max_connections, ge=1, le=1024)
+    reconnect_timeout: float = Field(Rules.reconnect_timeout, ge=0, le=86_400)
 
     prompt: str | list[dict[str, str]] | None = None
     system_prompt: str | None = None
@@ -158,8 +161,10 @@ class Recipe(_Table):
     probe: Probe | None = None
 
 
-def read_recipe(path: Path, overrides: Overrides = (), gym_url: Urls | None = None) -> Recipe:
-    """The recipe at `path`, with `overrides` applied. `gym_url` replaces its server's address."""
+def read_recipe(
+    path: Path, overrides: Overrides = (), gym_url: Urls | None = None, encoding: str | None = None
+) -> Recipe:
+    """The recipe at `path`, with `overrides` applied. `gym_url` and `encoding` replace those in its `[env]`."""
     text = read_text(path, SIZE_LIMIT)
     too_deep = InputError(f"{path}: nested too deeply; the limit is {MOST_DEPTH} levels")
     if _DEEP_KEY.search(text):
@@ -172,6 +177,8 @@ def read_recipe(path: Path, overrides: Overrides = (), gym_url: Urls | None = No
         raise InputError(f"{path}: not valid TOML: {one_line(error)}") from error
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(raw, key, value)
+    if encoding is not None:
+        _assign(raw, "env.encoding", encoding)
     if is_too_deep(raw):
         raise too_deep
     if gym_url is not None and isinstance(env := raw.setdefault("env", {}), dict):

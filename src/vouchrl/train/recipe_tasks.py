@@ -2,22 +2,27 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from vouchrl.core.episode import Environment
+from vouchrl.core.python_secrets import scrubbed_source, secrets_in, without_comments
+from vouchrl.core.secrets import blanked, without_credentials
 from vouchrl.envs.data import DataEnvironment
-from vouchrl.evidence.canonical import digest, plain, rows_digest
-from vouchrl.evidence.secrets import blanked, scrubbed
+from vouchrl.evidence.canonical import digest, rows_digest
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import ProcessGrader
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.train import first_release
 from vouchrl.train.provenance import Tasks, model_files
 
 DATA_COPY = "train.jsonl"
 
-_FREE_RULES = ("max_connections", "retries")
+_FREE_RULES = ("max_connections", "reconnect_timeout", "retries")
+
+log = logging.getLogger(__name__)
 
 
 def recipe_tasks(environment: Environment, shown: dict[str, Any], secrets: list[str | None]) -> Tasks:
@@ -46,8 +51,10 @@ def _add_data(tasks: Tasks, environment: DataEnvironment) -> None:
     tasks.bound |= {"data": rows_digest(training.rows), "eval_data": held_out and rows_digest(held_out.rows)}
     tasks.bound |= {f"env.{name}": shown[name] for name in ("prompt", "system_prompt", "answer_column", "rewards")}
     tasks.recorded |= {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward", "workers", "ray")}
+    if (rows := without_credentials(training.rows)) != training.rows:
+        log.warning("the run's copy of %s leaves out the keys in it, so it cannot be graded again", training.source)
     try:
-        tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in training.rows).encode()
+        tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in rows).encode()
     except TypeError:  # with dates or bytes a copy would not grade as the original does
         tasks.inputs.pop(DATA_COPY, None)
 
@@ -57,12 +64,22 @@ def _add_grader(tasks: Tasks, number: int, name: str, grader: Any, secrets: list
         tasks.bound[f"reward.{name}"] = digest(model_files(grader.source))
         return {"model": grader.source}
     texts = {relative: _text(Path(path)) for relative, path in grader.files.items()}
-    public = {relative: scrubbed(text, secrets) for relative, text in texts.items()}
-    tasks.bound[f"reward.{name}"] = digest(plain(sorted(public.values())))
+    tasks.bound[f"reward.{name}"] = sources_digest(grader, secrets)
+    tasks.format_1[f"reward.{name}"] = digest(sorted(first_release.source_as_bound(t, secrets) for t in texts.values()))
     if not grader.source.endswith(".py"):
         return {"module": grader.source, "name": grader.name}
+    known = [*secrets, *(secret for text in texts.values() for secret in secrets_in(text))]
+    public = {relative: scrubbed_source(text, known, suspects=True) for relative, text in texts.items()}
+    changed = [file for file in texts if without_comments(public[file]) != without_comments(texts[file])]
+    if changed:
+        log.warning("the run's copy of %s leaves out what looks like a key, so --regrade needs --reward", changed[0])
     tasks.inputs |= {f"reward-{number}/{relative}": text.encode() for relative, text in public.items()}
-    return {"file": f"reward-{number}/{Path(grader.source).name}", "name": grader.name, "scrubbed": public != texts}
+    return {"file": f"reward-{number}/{Path(grader.source).name}", "name": grader.name, "scrubbed": bool(changed)}
+
+
+def sources_digest(grader: ProcessGrader | GraderPool, secrets: list[str | None]) -> str:
+    """Of the grader's files without their secrets, so that a run can go on with a new key."""
+    return digest(sorted(scrubbed_source(_text(Path(path)), secrets) for path in grader.files.values()))
 
 
 def _text(path: Path) -> str:

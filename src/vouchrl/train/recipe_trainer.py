@@ -2,11 +2,14 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vouchrl.core.episode import Environment
 from vouchrl.core.errors import InputError
 from vouchrl.evidence.record import Record
+from vouchrl.gym.identity import expect_after_restart
+from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import origin, read_plan
@@ -37,6 +40,9 @@ class RecipeTrainer(EnvironmentTrainer):
     def _tasks(self) -> Tasks:
         return recipe_tasks(self.environment, self._shown, self._secrets())
 
+    def _following_graders(self) -> AbstractContextManager[None]:
+        return nullcontext()  # they are in processes of their own
+
     def _check_resumable(self, seal: Record) -> None:
         """The probes' actions are guesses and may never earn anything, so the run's own episodes are played too."""
         run = seal.path.parent.parent
@@ -62,6 +68,8 @@ class RecipeTrainer(EnvironmentTrainer):
     def _before_training(self, resumed: bool) -> None:
         scores = ranks.on_main(lambda: last_event(self._folder, "held_out").get("scores")) if resumed else None
         self.scores |= scores or {}
+        if isinstance(self.environment, RemoteEnvironment):
+            expect_after_restart(self.environment, read_plan(self._folder)["env"]["identity"])
         self._awaits_scoring = scores is None and bool(self.environment.held_out_tasks)
         if not is_sharded(self.args):
             self._score_start()

@@ -12,6 +12,7 @@ from transformers import PrinterCallback, ProgressCallback
 from vouchrl.core.errors import InputError
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.record import REPORT
+from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
 from vouchrl.runs.plans import read_plan
 from vouchrl.train.evaluation import evaluate_constants, evaluate_model
@@ -19,6 +20,7 @@ from vouchrl.train.fabric_check import probed
 from vouchrl.train.memory import keep_freed_memory
 from vouchrl.train.planning import Setup, prepared
 from vouchrl.train.preflight import audited
+from vouchrl.train.pretrained import model_folder
 from vouchrl.train.progress import ProgressBar
 from vouchrl.train.recipe import Recipe, Urls
 
@@ -63,10 +65,18 @@ def evaluate(recipe: Recipe, folder: Path, gym_url: Urls | None) -> dict[str, An
         "per_device_train_batch_size", "repetition_penalty", "reward_weights", "seed", "steps_per_generation",
         "trust_remote_code", "use_cpu",
     }  # fmt: skip
-    recipe = recipe.model_copy(update={"lora": None, "grpo": {k: v for k, v in recipe.grpo.items() if k in kept}})
+    changes = {"lora": None, "grpo": {k: v for k, v in recipe.grpo.items() if k in kept}}
+    stored = model_folder(recipe.model, folder)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        prepared(recipe, folder, Path(scratch), gym_url, training=False) as setup,
+        as_sealed(stored) as sealed,
+        prepared(
+            recipe.model_copy(update=changes if sealed == stored else changes | {"model": str(sealed)}),
+            folder,
+            Path(scratch),
+            gym_url,
+            training=False,
+        ) as setup,
     ):
         environment = setup.environment
         held_out = bool(environment.held_out_tasks)
@@ -78,7 +88,7 @@ def evaluate(recipe: Recipe, folder: Path, gym_url: Urls | None) -> dict[str, An
         trainer = setup.trainer()
         return {
             **evaluate_model(trainer, warn=True),
-            "model": setup.model.adapter or setup.model.source,
+            "model": (setup.model.adapter or setup.model.source) if sealed == stored else str(stored),
             "held_out": held_out,
             "constant": evaluate_constants(trainer),
         }

@@ -9,7 +9,7 @@ from typing import Any
 from vouchrl.core.episode import Environment
 from vouchrl.core.errors import InputError, one_line
 from vouchrl.core.prompts import template_fields
-from vouchrl.core.tables import SUFFIXES, Row, read_table, with_columns
+from vouchrl.core.tables import SUFFIXES, Needed, Row, read_table, with_columns
 from vouchrl.envs import defaults, shipped
 from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
 from vouchrl.grading.opening import GRADER_SECONDS, open_function
@@ -31,9 +31,9 @@ def looks_like_hub_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
 
 
-def open_environment(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack) -> Environment:
-    """The environment. The processes that it needs end with `stack`."""
-    return _open_data(env, folder, stack) if env.data is not None else _open_server(env, folder, gym_url, stack)
+def open_environment(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack, reader: int) -> Environment:
+    """The environment. The processes that it needs end with `stack`. `reader` is a version of `TABLE_READER`."""
+    return _open_data(env, folder, stack, reader) if env.data is not None else _open_server(env, folder, gym_url, stack)
 
 
 def server_options(env: Env, folder: Path) -> dict[str, str]:
@@ -56,6 +56,8 @@ def _open_server(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack)
                 rules[key] = {**default, **rules[key]}
         if "scenario_id" in rules["reset"]:
             rules["curriculum"] = []
+        if not url and "reconnect_timeout" not in env.model_fields_set:
+            rules["reconnect_timeout"] = 0.0  # nothing would restart a server that the run itself started
         python = str(beside(folder, env.python)) if env.python and "/" in env.python else env.python
         url = url or stack.enter_context(shipped.started(env.name, python, server_options(env, folder)))
     urls = [url or ""] if isinstance(url, str | None) else url
@@ -63,7 +65,7 @@ def _open_server(env: Env, folder: Path, gym_url: Urls | None, stack: ExitStack)
     return RemoteEnvironment(endpoints, Rules(**rules))
 
 
-def _open_data(env: Env, folder: Path, stack: ExitStack) -> DataEnvironment:
+def _open_data(env: Env, folder: Path, stack: ExitStack, reader: int) -> DataEnvironment:
     assert env.data is not None and env.reward is not None
     specs = [env.reward] if isinstance(env.reward, str) else env.reward
     options: dict[str, Any] = {
@@ -71,12 +73,13 @@ def _open_data(env: Env, folder: Path, stack: ExitStack) -> DataEnvironment:
         **env.model_dump(include={"retries", "workers", "ray"}),
     }
     graders = [open_grader(spec, folder, stack, **options, cpus=1 / len(specs)) for spec in specs]  # they take turns
-    expected = [
-        *ANSWER_COLUMNS,
+    named = [
         *(keyword for grader in graders for keyword in grader.keywords),
         *(template_fields(env.prompt) if env.prompt else ["prompt"]),
         *([env.answer_column] if env.answer_column else []),
     ]
+    expected = [*ANSWER_COLUMNS, *named]
+    needed: list[Needed] = [*named, env.answer_column or ANSWER_COLUMNS]
 
     def split(name: str, part: str) -> Split:
         path = beside(folder, name)
@@ -84,9 +87,10 @@ def _open_data(env: Env, folder: Path, stack: ExitStack) -> DataEnvironment:
         if is_file and name == env.data and env.eval_split and not env.eval_data:
             raise InputError("env.eval_split is for Hub data sets; give a file's held-out rows as env.eval_data")
         if is_file:
-            return Split.of(str(path), read_table(path, expected), env.prompt, env.system_prompt)
+            rows = read_table(path, expected, encoding=env.encoding, needed=needed if reader > 1 else ())
+            return Split.of(str(path), rows, env.prompt, env.system_prompt, reader)
         rows = _hub_rows(env, str(path) if path.is_dir() else name, part)
-        return Split.of(f"{name} ({part})", with_columns(rows, expected), env.prompt, env.system_prompt)
+        return Split.of(f"{name} ({part})", with_columns(rows, expected), env.prompt, env.system_prompt, reader)
 
     training = split(env.data, env.split)
     held_out = split(env.eval_data or env.data, env.eval_split or "test") if env.eval_data or env.eval_split else None

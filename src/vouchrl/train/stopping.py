@@ -6,6 +6,8 @@ import threading
 from types import TracebackType
 from typing import Any, Self
 
+from vouchrl.core import retry
+
 log = logging.getLogger(__name__)
 
 
@@ -22,6 +24,7 @@ class StopSignals:
         return self
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        retry.stopping.clear()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -29,4 +32,5 @@ class StopSignals:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+        retry.stopping.set()
         log.warning("%s: stopping after this step; Ctrl-C stops at once", signal.Signals(number).name)

@@ -18,22 +18,24 @@ from transformers.trainer_utils import has_length
 from vouchrl.core import retry
 from vouchrl.core.curriculum import Curriculum
 from vouchrl.core.episode import Episode
-from vouchrl.core.errors import CheckFailed, InputError, Stopped, VouchError, described
+from vouchrl.core.errors import CheckFailed, Fault, InputError, Stopped, VouchError, described
+from vouchrl.core.secrets import blanked, is_secret_name, scrubbed, scrubbed_result
 from vouchrl.evidence.canonical import plain
-from vouchrl.evidence.files import file_digest, locked, sync
+from vouchrl.evidence.files import file_digest, locked, share_like_folder, sync
 from vouchrl.evidence.record import Record, require_signing
-from vouchrl.evidence.secrets import is_secret_name, scrubbed
 from vouchrl.report import write_report_of_closed_run
-from vouchrl.runs.checkpoints import locate
+from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.events import note
-from vouchrl.runs.layout import PLAN, STAGING, checkpoint_name, episodes_file
+from vouchrl.runs.layout import ADOPTED, PLAN, STAGING, TRAINER_STATE, checkpoint_name, episodes_file
 from vouchrl.runs.ledger import episode_row, write_part
+from vouchrl.runs.plans import value_name
 from vouchrl.runs.writer import RunWriter
 from vouchrl.train import hooks, provenance, ranks, resuming
 from vouchrl.train.batches import Batch
 from vouchrl.train.checks import Checks
 from vouchrl.train.fast_trainer import FastTrainer
-from vouchrl.train.models import is_sharded
+from vouchrl.train.models import is_finite, is_sharded
+from vouchrl.train.script_tasks import following_state, script_tasks
 from vouchrl.train.stopping import StopSignals
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,8 @@ class GRPOTrainer(FastTrainer):
     ) -> Any:
         """Train, going on from the newest valid checkpoint in `output_dir` unless another is named.
 
+        A checkpoint of stock TRL may be named too. The run then begins there, and vouches for no earlier step.
+
         Args:
             stop_after_step: seal a checkpoint at this step and return. The schedule stays that of the whole run.
             extend: allow `max_steps` or `num_train_epochs` to be higher than the run began with.
@@ -87,8 +91,10 @@ class GRPOTrainer(FastTrainer):
         self.args.ignore_data_skip, self._micro_batches_step, self._stopped_by = False, -1, 0
         self._drop_own_optimizer()
         if self._steps_callback is None:
-            self._steps_callback = hooks.Steps(self._end_step)
-            self.add_callback(self._steps_callback)
+            self._steps_callback = hooks.Steps(self, self._end_step, self._after_save)
+        self._steps_callback.last = None
+        self.remove_callback(hooks.Steps)
+        self.add_callback(self._steps_callback)  # after the script's own, so that it sees what they did
         with contextlib.ExitStack() as stack:
             stack.enter_context(hooks.disk_faults(self._folder))
             stack.enter_context(ranks.lost_ranks_as_faults())
@@ -101,10 +107,13 @@ class GRPOTrainer(FastTrainer):
             try:
                 ranks.together(self._require_shared_folder)
                 self._before_training(resumed=checkpoint is not None)
-                output = super().train(checkpoint, trial, ignore_keys_for_eval)
+                with self._following_graders():
+                    sealed = checkpoint and str(stack.enter_context(as_sealed(Path(checkpoint))))
+                    output = super().train(sealed, trial, ignore_keys_for_eval)
                 status = "finished" if self.state.global_step >= self.state.max_steps else "stopped"
                 self.outcome = {"status": status, **self._after_training()}
             except Exception as error:
+                self._seal_last_step(error, trial)
                 with contextlib.suppress(OSError, VouchError):  # the first error is the one to report
                     self._note_fault(error, fatal=True)
                     self.outcome = {"status": "failed", "weights_sha256": self._sealed.get("weights_sha256")}
@@ -117,10 +126,24 @@ class GRPOTrainer(FastTrainer):
             raise Stopped(number, f"stopped by {signal.Signals(number).name} after sealing {where}")
         return output
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.is_in_train else self._following_graders():
+            return super().evaluate(*args, **kwargs)
+
     # What a recipe's trainer does differently
 
     def _tasks(self) -> provenance.Tasks:
-        return provenance.given_tasks(self)
+        return script_tasks(self)
+
+    def _following_graders(self) -> contextlib.AbstractContextManager[None]:
+        """Log which of the graders' values training changes, since a resume starts them afresh."""
+
+        def note_state(names: list[str]) -> None:
+            if self.record is None:  # or else the log has been signed
+                with contextlib.suppress(OSError):
+                    self._note("grader_state", names=names)
+
+        return following_state(self, note_state) if ranks.rank() == 0 else contextlib.nullcontext()
 
     def _check_resumable(self, seal: Record) -> None:
         """Raise if something that the plan cannot show has changed since `seal`."""
@@ -151,25 +174,33 @@ class GRPOTrainer(FastTrainer):
         now = copy.deepcopy(plan)
         if first := self._first_plan:  # a second call finds these changed by the training itself
             plan["bound"] |= {name: first["bound"][name] for name in ("model.start", "model.reference", "optimizer")}
-        run = RunWriter(self._folder, plan)
-        named = None if resume is None or isinstance(resume, bool) else locate(self._folder, resume).absolute()
-        seal = run.find_checkpoint(named, extend, weights)
-        if isinstance(resume, bool) and resume != (seal is not None):
+        run = RunWriter(self._folder, plan, tasks.in_terms_of)
+        seal, adopted = run.find_beginning(resume, extend, weights)
+        if isinstance(resume, bool) and resume != bool(seal or adopted):
             cause = "has no valid checkpoint to resume from" if resume else "holds a run already; use another folder"
             raise InputError(f"{self._folder} {cause}")
         if seal is None:
-            run.plan = self._first_plan = now | {"audit": plain(self.audit() if self.audit else {"verdict": "skipped"})}
-            run.start(tasks.inputs, self._save_start)
+            if adopted is not None and not is_sharded(self.args):
+                resuming.require_same_model(self.model, adopted.folder)
+            audit = scrubbed_result(plain(self.audit() if self.audit else {"verdict": "skipped"}))
+            run.plan = self._first_plan = now | {"audit": audit}
+            run.start(tasks.inputs, self._save_start, adopted)
         else:
             self._first_plan = plan
             self._check_resumable(seal)
             run.resume(seal)
+            run.prune(self.args.save_total_limit, run.best_step())  # a kill may have come between sealing and pruning
             hooks.continue_wandb(self._folder, self.args)
+            tasks.warn_of_unbound(self._folder)
         if self.probe is not None:
             run.keep_probe(self.probe)
         self._run = run
         self._note("opened", open_seconds=time.perf_counter() - began)
-        return (str(run.seal.path.parent), run.seal.predicate) if run.seal else (None, {})
+        if declared := sorted(value_name(grader, name) for grader, names in tasks.state.items() for name in names):
+            self._note("grader_state", names=declared)
+        if run.seal is None:
+            return str(self._folder / ADOPTED) if adopted else None, {}
+        return str(run.seal.path.parent), run.seal.predicate
 
     def _require_shared_folder(self) -> None:
         if not (self._folder / PLAN).is_file():
@@ -198,7 +229,7 @@ class GRPOTrainer(FastTrainer):
             note(self._folder, event, **facts)
 
     def _note_fault(self, error: BaseException, fatal: bool = False) -> None:
-        message = scrubbed(str(error) if isinstance(error, VouchError) else described(error), self._secrets())
+        message = scrubbed(str(error) if isinstance(error, VouchError) else described(error, True), self._secrets())
         fault = {"step": self.state.global_step + 1, "message": message, "fatal": fatal}
         if ranks.rank() == 0:
             self._note("fault", **fault)
@@ -285,7 +316,7 @@ class GRPOTrainer(FastTrainer):
 
         def seal() -> dict[str, Any]:
             assert self._run is not None
-            self.state.save_to_json(str(staged / "trainer_state.json"))
+            self.state.save_to_json(str(staged / TRAINER_STATE))
             saved = time.perf_counter()
             facts = {"weights_sha256": self._weights_digest(), "resumable": not self.args.save_only_model}
             self._run.seal_checkpoint(step, facts)
@@ -297,15 +328,37 @@ class GRPOTrainer(FastTrainer):
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(self._folder / checkpoint_name(step)))
 
+    def _after_save(self) -> None:
+        if self._run is not None:
+            self._run.warn_if_spoilt()
+
+    def _seal_last_step(self, error: Exception, trial: Any) -> None:
+        """After a fault, seal the finished steps. That needs every rank, and weights that have not diverged."""
+        last, step = self._steps_callback and self._steps_callback.last, self.state.global_step
+        if ranks.size() == 1:
+            is_fault = isinstance(error, Fault | OSError | MemoryError)
+        else:  # an error of any other library reaches the other ranks as a fault
+            is_fault = getattr(error, "is_shared", False) and not isinstance(error, CheckFailed | InputError)
+        if not (last and is_fault):
+            return
+        try:
+            if self._sealed.get("step") != step and all(ranks.everyones(is_finite(self.model))):
+                last.restore()
+                self._save_checkpoint(self.model_wrapped, trial)
+                log.warning("sealed step %d, so the same launch again goes on from there", step)
+                self.callback_handler.on_save(self.args, self.state, self.control)
+        except Exception as second:  # the first error is the one to raise
+            log.warning("could not seal step %d: %s", step, described(second))
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         # The arguments are pickled beside the weights, tokens and all.
-        options = self.args.model_init_kwargs
-        public = options and {name: value for name, value in options.items() if not is_secret_name(name)}
-        with (
-            hooks.changed(self, args=copy.copy(self.args)),
-            hooks.changed(self.args, hub_token=None, model_init_kwargs=public),
-        ):
+        public = copy.copy(self.args)
+        vars(public).update(blanked(vars(self.args)), hub_token=None)
+        if options := public.model_init_kwargs:  # so that they still load a model
+            public.model_init_kwargs = {name: value for name, value in options.items() if not is_secret_name(name)}
+        with hooks.changed(self, args=public):
             super()._save(output_dir, state_dict)
+        share_like_folder(Path(output_dir or self.args.output_dir).glob("*.safetensors"))
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         super().save_model(*args, **kwargs)
@@ -340,17 +393,40 @@ class GRPOTrainer(FastTrainer):
         if is_sharded(self.args) or not resuming.load_converted(self.model, Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
+    def _load_best_model(self) -> None:
+        if self._steps_callback is not None:
+            self._steps_callback.last = None
+        with (
+            as_sealed(Path(self.state.best_model_checkpoint)) as sealed,
+            hooks.changed(self.state, best_model_checkpoint=str(sealed)),
+        ):
+            super()._load_best_model()
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
+        if checkpoint is None:
+            return
+        with contextlib.nullcontext() if self._sealed else resuming.adopting(self):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        self.state.compute_steps(self.args, self.state.max_steps)  # the saved state has the old intervals
+        if self._sealed:
             resuming.load_state(self, Path(checkpoint))
-            self.state.compute_steps(self.args, self.state.max_steps)  # the saved state has the old intervals
             if self._sealed["weights_sha256"] != self._weights_digest():
-                raise CheckFailed(f"{checkpoint} did not load as the weights that were sealed")
+                raise CheckFailed(f"{Path(checkpoint).name} did not load as the weights that were sealed")
+        if ranks.rank() == 0 and (why := self._why_no_step_follows()):
+            log.warning("%s %s", self._folder, why)
+
+    def _why_no_step_follows(self) -> str | None:
+        if (step := self.state.global_step) >= self.state.max_steps:
+            return (
+                f"is finished, at step {step}; to train on, raise max_steps and pass --extend (extend=True), "
+                "or use another folder for a new run"
+            )
+        if self._stop_after is not None and 0 < self._stop_after <= step:
+            return f"is at step {step} already; to train on, raise or leave out --stop-after-step (stop_after_step)"
+        return None
 
     def _run_epoch(self, **loop: Any) -> None:
-        step = self.state.global_step
-        if step >= self.state.max_steps or (self._stop_after is not None and 0 < self._stop_after <= step):
+        if self._why_no_step_follows():
             self.control.should_training_stop = True  # resumed at its end, where the loop would take one more step
             return
         epoch, first = self._epoch_start

@@ -26,7 +26,9 @@ _TEMPLATE = re.compile(
 _URL = re.compile(r"://[^/]+/(?:api/v3/)?(?:repos/)?([\w.-]+/[\w.-]+)(?:/(?:issues|pulls?)/\d+)?$")
 
 
-def read_export(path: Path, repository: str | None, dropped: Counter[str]) -> Iterator[Item]:
+def read_export(
+    path: Path, repository: str | None, dropped: Counter[str], encoding: str | None = None
+) -> Iterator[Item]:
     """The items of a file, or of a folder's JSON files. `dropped` counts the rows that are left out, by reason."""
     files = sorted(file for file in path.rglob("*.json*") if file.is_file()) if path.is_dir() else [path]
     if not files:
@@ -36,7 +38,7 @@ def read_export(path: Path, repository: str | None, dropped: Counter[str]) -> It
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is empty, as a failed export leaves it; export again, or leave it out")
     for file in files:
-        for number, row in enumerate(read_table(file, may_be_empty=True), 1):
+        for number, row in enumerate(read_table(file, may_be_empty=True, encoding=encoding), 1):
             record = row.get("issue") or row.get("pull") or row
             if not isinstance(record, dict) or record.get("number") is None:
                 dropped["not an issue or pull request"] += 1

@@ -19,13 +19,18 @@ from vouchrl.triage.pack import fill, is_synthetic, stored_items
 
 
 def import_exports(
-    exports: Sequence[StrPath], pack: StrPath, *, repository: str | None = None, clone: StrPath | None = None
+    exports: Sequence[StrPath],
+    pack: StrPath,
+    *,
+    repository: str | None = None,
+    clone: StrPath | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Of two copies of an item the one that was updated later is kept. `clone` is a git clone, for diffs."""
     path, dropped = Path(pack), Counter[str]()
     if path.is_dir():
         raise InputError(f"{path} is a folder; --pack names a file")
-    incoming = [item for export in exports for item in read_export(Path(export), repository, dropped)]
+    incoming = [item for export in exports for item in read_export(Path(export), repository, dropped, encoding)]
     if not incoming:
         raise InputError(f"{exports[0]} has no issues or pull requests; each needs a number, a title and a time")
     if clone is not None:

@@ -1,5 +1,6 @@
 """The checks that every record gets, and the further ones of a run."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 from vouchrl.core.errors import CheckFailed, InputError, one_line
 from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import file_digests
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
@@ -104,14 +106,30 @@ def _check_probes(run: Record, findings: Findings) -> None:
 
 
 def _check_files(record: Record, findings: Findings) -> None:
-    problems = record.file_problems()
+    added = _signed_by_run(record) if record.kind == "checkpoint" else []
+    if added:
+        findings.not_checked.append(f"what was added after sealing, which its run lists: {one_line(', '.join(added))}")
+    problems = record.file_problems(may_be_added=added)
     for problem in problems:
         findings.problem(problem)
     if not problems:
         findings.checked.append(f"the signature, and all {len(record.files)} files")
     names = [str(name) for name in record.predicate["unsealed"] if name not in (".lock", GPG_SIGNATURE)]
-    if present := sorted({path.name for path in record.path.parent.iterdir()} & set(names)):
+    if present := sorted(name for name in names if os.path.lexists(record.path.parent / name)):
         findings.not_checked.append(f"what is outside the seal: {one_line(', '.join(present))}")
+
+
+def _signed_by_run(seal: Record) -> list[str]:
+    """The files that were added to a checkpoint, and that the same key has signed in the record of its run."""
+    folder = seal.path.absolute().parent
+    added = sorted(seal.present() - seal.files.keys())
+    with contextlib.suppress(CheckFailed):
+        if added and (run := read_record(folder.parent / RECORD)).key == seal.key:
+            signed = {name: run.files.get(f"{folder.name}/{name}") for name in added}
+            found = file_digests(folder, added)
+            links = [name for name in added if f"{folder.name}/{name}" in run.predicate["unsealed"]]
+            return [name for name in added if name in links or found.get(name, "") == signed[name]]
+    return []
 
 
 def _verify_flat(path: Path, key: StrPath | None, nonce: str | None, findings: Findings) -> dict[str, Any]:
@@ -153,7 +171,8 @@ def _check_further(
     else:
         why = "nothing is loaded from a run that fails" if replay else "--replay computes the updates again"
         findings.not_checked.append(f"whether the weights follow from the episodes: {why}")
-    if any(name.endswith(".safetensors") and not name.startswith(("checkpoint-", "start/")) for name in record.files):
+    own = ("checkpoint-", f"{layout.START}/", f"{layout.ADOPTED}/")
+    if any(name.endswith(".safetensors") and not name.startswith(own) for name in record.files):
         findings.not_checked.append("whether a model that the script saved beside the checkpoints is the trained one")
     if record.predicate.get("eval"):
         findings.not_checked.append("the held-out scores: `vouchrl eval` computes them again")

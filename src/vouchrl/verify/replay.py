@@ -12,6 +12,7 @@ from vouchrl.core.errors import described
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
+from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.ledger import Step, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.checks import FULL_PRECISION_TOLERANCE, LOW_PRECISION_TOLERANCE
@@ -44,7 +45,7 @@ def replay_run(record: Record, findings: Findings, most: int | None, base: str |
     run = record.path.parent
     plan = read_plan(run)
     reason = plan["against_replay"] or (None if (run / layout.START).is_dir() else "no starting weights were saved")
-    if reason or not record.predicate["step"]:
+    if reason or record.predicate["step"] == origin(plan).step:
         findings.undecided.append(f"replay: {reason or 'the ledger has no steps'}")
         return 0
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,7 +58,9 @@ def replay_run(record: Record, findings: Findings, most: int | None, base: str |
         try:
             judge.replay(most)
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
-            findings.undecided.append(f"replay: step {judge.replayed + 1} cannot be computed ({described(error)})")
+            findings.undecided.append(
+                f"replay: step {origin(plan).step + judge.replayed + 1} cannot be computed ({described(error)})"
+            )
         return judge.replayed
 
 
@@ -66,7 +69,7 @@ class _Judge:
         self._run, self._record, self._plan = record.path.parent, record, plan
         self._stepper, self._findings = stepper, findings
         self._is_precise: bool = plan["model"]["full_precision"]
-        self._span = _Span(1)
+        self._span = _Span(origin(plan).step + 1)
         self._doubts: list[str] = []
         self.replayed = 0
 
@@ -75,6 +78,8 @@ class _Judge:
         if trained_digest(self._stepper.own.model) != self._plan["model"]["start_sha256"]:
             findings.problem("the starting weights are not those that the plan names", 1)
             return
+        if self._plan.get("adopted"):
+            self._stepper.begin_from(self._run / layout.ADOPTED)
         for step in itertools.islice(read_steps(self._run, origin(self._plan)), most):
             drifted = not self._span.is_exact and (
                 not self._is_precise or self._stepper.rounding() > _VISIBLE * self._span.update
@@ -130,7 +135,8 @@ class _Judge:
     def _agrees_with(self, step: int) -> bool:
         span, checkpoint = self._span, self._run / layout.checkpoint_name(step)
         rounding = self._stepper.rounding()
-        gap, moments_gap = self._stepper.go_on_from(checkpoint)
+        with as_sealed(checkpoint) as sealed:
+            gap, moments_gap = self._stepper.go_on_from(sealed)
         self._span = _Span(step + 1)
         where = f"the weights of {checkpoint.name}"
         size = f"{gap / span.update:.2g} typical updates" if span.update else f"{gap:.2g}"

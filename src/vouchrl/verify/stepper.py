@@ -136,14 +136,23 @@ class Stepper:
         """Load `checkpoint`. Returns how far its weights were from ours, and its moments as a share of their size."""
         ours = [weight.detach().clone() for weight in self._weights]
         moments = [moment.clone() for moment in self._moments()]
-        if not resuming.load_converted(self.own.model, checkpoint):
-            self.own._load_from_checkpoint(str(checkpoint))
-        if (file := checkpoint / "optimizer.pt").is_file():
-            self.own.optimizer.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        self._load(checkpoint)
         resuming.load_reference(self.own, checkpoint)
         self._branch_shadow()
         moved = _distance(moments, self._moments()) / max(_norm(moments), 1e-12) if moments else 0.0
         return _distance(ours, self._weights), moved
+
+    def begin_from(self, adopted: Path) -> None:
+        """Load the stock checkpoint that the run began from, as the run did."""
+        with resuming.keeping_settings(self.own.optimizer):
+            self._load(adopted)
+        self._branch_shadow()
+
+    def _load(self, checkpoint: Path) -> None:
+        if not resuming.load_converted(self.own.model, checkpoint):
+            self.own._load_from_checkpoint(str(checkpoint))
+        if (file := checkpoint / "optimizer.pt").is_file():
+            self.own.optimizer.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
 
     def _moments(self) -> list[Tensor]:
         states = [self.own.optimizer.state.get(weight, {}) for weight in self._weights]

@@ -9,6 +9,7 @@ Each candidate is elaborated in a fork, which sends back declarations. The verdi
 open Lean Vouch
 
 structure Request where
+  id : Nat
   statement : String
   code : String
   milliseconds : Nat
@@ -128,5 +129,5 @@ unsafe def main (modules : List String) : IO UInt32 := do
       canSearch := true
     let report ← answer base cache request
     Fork.limit 0 0
-    say (toJson (answerOf report))
+    say ((toJson (answerOf report)).setObjVal! "id" (toJson request.id))
   return 0

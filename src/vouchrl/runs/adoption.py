@@ -1,0 +1,88 @@
+"""Starting a run from a checkpoint that stock TRL wrote. The run vouches for no step before it."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import MALFORMED, CheckFailed, InputError
+from vouchrl.core.text import StrPath
+from vouchrl.evidence.files import file_digest, file_digests, is_plain_file
+from vouchrl.runs import layout
+from vouchrl.runs.checkpoints import locate
+from vouchrl.runs.plans import Plan, read_plan
+
+_NOT_COPIED = ("training_args.bin",)  # no loader reads it, and it can hold a token
+
+
+def is_stock(checkpoint: Path) -> bool:
+    """Whether nothing shows `checkpoint` to be one of ours, as that would be even with its seal removed."""
+    signs = (checkpoint / layout.SEAL, checkpoint.parent / layout.SEALS, checkpoint.parent / layout.STEPS)
+    return not any(path.exists() for path in signs) and not any(checkpoint.glob(layout.grpo_state_name("*")))
+
+
+def stock_checkpoints(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return list(filter(is_stock, (folder / layout.checkpoint_name(step) for step in layout.checkpoint_steps(folder))))
+
+
+def _plan_if_adopted(run: Path) -> Plan | None:
+    with contextlib.suppress(CheckFailed):
+        return plan if (plan := read_plan(run)).get("adopted") else None
+    return None
+
+
+def named_checkpoint(run: Path, name: StrPath) -> Path | None:
+    """The checkpoint that `name` means. None if the run began from it, so that the same launch again goes on."""
+    plan = _plan_if_adopted(run)
+    try:
+        checkpoint = locate(run, name).absolute()
+    except InputError:
+        if plan and Path(name).name == Path(plan["adopted"]["source"]).name:  # it has been set aside, or removed
+            return None
+        raise
+    state = checkpoint / layout.TRAINER_STATE
+    is_adopted = plan and is_stock(checkpoint) and is_plain_file(state)
+    return None if plan and is_adopted and file_digest(state) == _files(plan).get(state.name) else checkpoint
+
+
+def _files(plan: Plan) -> dict[str, str]:
+    inside = f"{layout.ADOPTED}/"
+    return {name.removeprefix(inside): sha256 for name, sha256 in plan["files"].items() if name.startswith(inside)}
+
+
+class Adopted:
+    """A stock checkpoint, which is copied into the run that starts from it."""
+
+    def __init__(self, folder: Path, source: str, names: list[str]) -> None:
+        self.folder, self.source, self.names = folder, source, names
+        try:
+            self.step = int(json.loads((folder / layout.TRAINER_STATE).read_bytes())["global_step"])
+        except (OSError, *MALFORMED) as error:
+            raise InputError(
+                f"{folder} is not a trainer's checkpoint: it has no whole {layout.TRAINER_STATE}"
+            ) from error
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> "Adopted":
+        files = (path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name not in _NOT_COPIED)
+        return cls(checkpoint, str(checkpoint), [path.relative_to(checkpoint).as_posix() for path in files])
+
+    @classmethod
+    def kept_in(cls, run: Path) -> "Adopted | None":
+        """The copy in a run that began from one, for a launch that finds no later checkpoint."""
+        if (plan := _plan_if_adopted(run)) is None:
+            return None
+        files, folder = _files(plan), run / layout.ADOPTED
+        if file_digests(folder, files) != files:
+            raise CheckFailed(f"{folder} has changed since the run began from it; use another folder")
+        return cls(folder, plan["adopted"]["source"], list(files))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"source": self.source, "step": self.step}
+
+    def copy_to(self, target: Path) -> None:
+        for name in self.names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, target / name)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 
@@ -16,6 +17,9 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads
 )
+
+# A shell's background job inherits SIGINT as ignored, and the tests of Ctrl-C need it to interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

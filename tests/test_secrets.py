@@ -37,8 +37,8 @@ def key_for(provider, *seed):
 
 
 def found_in(data, keys):
-    """The keys of which any twelve characters, past a provider's prefix, are in `data`."""
-    return [key for key in keys if any(key[i : i + 12].encode() in data for i in range(8, len(key) - 11, 4))]
+    """The keys of which any twelve characters, past the first eight, are in `data`."""
+    return [key for key in keys if any(key[i : i + 12].encode() in data for i in range(8, len(key) - 11))]
 
 
 def assert_nowhere(keys, *folders, printed=""):

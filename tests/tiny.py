@@ -72,7 +72,7 @@ def folder(family="llama", **changes):
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": START, "eos_token_id": END}
     config = AutoConfig.for_model(family, **{**sizes, **tokens, **FAMILIES.get(family, {}), **changes})
-    config.initializer_range = changes.get("initializer_range", 0.2)
+    config.initializer_range = 0.2
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,10 +57,10 @@ class Record:
         left_out = [self.path.name, *self.predicate["unsealed"]]
         return {name for name in entries(self.path.parent, left_out) if name not in left_out or name in self.files}
 
-    def file_problems(self, may_be_added: Collection[str] = ()) -> list[str]:
+    def file_problems(self, may_be_added: Callable[[str], bool] = lambda name: False) -> list[str]:
         """How the folder differs from the list. Only what is found in it is read, so no listed path can lead out."""
         folder, problems = self.path.parent, []
-        found = {name for name in self.present() if name in self.files or name not in may_be_added}
+        found = {name for name in self.present() if name in self.files or not may_be_added(name)}
         digests = file_digests(folder, sorted(found & self.files.keys()))
         for name in sorted(found | self.files.keys()):
             if name not in found:

@@ -43,8 +43,9 @@ def named_checkpoint(run: Path, name: StrPath) -> Path | None:
             return None
         raise
     state = checkpoint / layout.TRAINER_STATE
-    is_adopted = plan and is_stock(checkpoint) and is_plain_file(state)
-    return None if plan and is_adopted and file_digest(state) == _files(plan).get(state.name) else checkpoint
+    if plan and is_stock(checkpoint) and is_plain_file(state) and file_digest(state) == _files(plan).get(state.name):
+        return None
+    return checkpoint
 
 
 def _files(plan: Plan) -> dict[str, str]:

@@ -47,7 +47,7 @@ def _check(run: Path, seal: Record, expected_step: int | None) -> None:
         raise CheckFailed(f"{run} has no {layout.PLAN}")
     if seal.predicate["plan"] != file_digest(run / layout.PLAN):
         raise CheckFailed(f"it was sealed under another {layout.PLAN} than that of {run}")
-    if problems := seal.file_problems(may_be_added=seal.present()):
+    if problems := seal.file_problems(may_be_added=lambda name: True):
         raise CheckFailed(problems[0])
     if not seal.predicate["resumable"]:
         raise CheckFailed("it was saved with save_only_model, and has no optimiser state")

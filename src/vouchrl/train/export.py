@@ -17,7 +17,7 @@ from vouchrl.runs.integrity import check_run
 from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.compat import require_supported
 
-_TRAINING_STATE = ("README.md", "entropy_ctrl_state.json", "trainer_state.json", "training_args.bin", layout.SEAL)
+_TRAINING_STATE = (layout.CARD, "entropy_ctrl_state.json", layout.TRAINER_STATE, "training_args.bin", layout.SEAL)
 
 
 def export(run: Path, out: Path, *, merge: bool = False, model: str | None = None, sign: str | None = None) -> Path:
@@ -50,7 +50,7 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
             share_like_folder(staged.iterdir())
         link = {"record_sha256": record.sha256, "signer": key_id(record.key), "seal_sha256": seal.sha256}
         link |= {name: seal.predicate[name] for name in ("step", "weights_sha256")}
-        (staged / "README.md").write_text(_card(plan, record, link, merge), encoding="utf-8")
+        (staged / layout.CARD).write_text(_card(plan, record, link, merge), encoding="utf-8")
         write_record(staged, "export", {"run": link, "merged": merge}, gpg_key=sign)
         staged.replace(out)
     return out

@@ -63,8 +63,8 @@ def _add_grader(tasks: Tasks, number: int, name: str, grader: Any, secrets: list
     if not isinstance(grader, ProcessGrader | GraderPool):
         tasks.bound[f"reward.{name}"] = digest(model_files(grader.source))
         return {"model": grader.source}
-    texts = {relative: _text(Path(path)) for relative, path in grader.files.items()}
-    tasks.bound[f"reward.{name}"] = sources_digest(grader, secrets)
+    texts = source_texts(grader)
+    tasks.bound[f"reward.{name}"] = sources_digest(texts, secrets)
     tasks.format_1[f"reward.{name}"] = digest(sorted(first_release.source_as_bound(t, secrets) for t in texts.values()))
     if not grader.source.endswith(".py"):
         return {"module": grader.source, "name": grader.name}
@@ -77,9 +77,13 @@ def _add_grader(tasks: Tasks, number: int, name: str, grader: Any, secrets: list
     return {"file": f"reward-{number}/{Path(grader.source).name}", "name": grader.name, "scrubbed": bool(changed)}
 
 
-def sources_digest(grader: ProcessGrader | GraderPool, secrets: list[str | None]) -> str:
-    """Of the grader's files without their secrets, so that a run can go on with a new key."""
-    return digest(sorted(scrubbed_source(_text(Path(path)), secrets) for path in grader.files.values()))
+def source_texts(grader: ProcessGrader | GraderPool) -> dict[str, str]:
+    return {relative: _text(Path(path)) for relative, path in grader.files.items()}
+
+
+def sources_digest(texts: dict[str, str], secrets: list[str | None]) -> str:
+    """Of a grader's files without their secrets, so that a run can go on with a new key."""
+    return digest(sorted(scrubbed_source(text, secrets) for text in texts.values()))
 
 
 def _text(path: Path) -> str:

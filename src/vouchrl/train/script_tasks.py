@@ -19,7 +19,7 @@ from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.plans import value_name
 from vouchrl.train import first_release
 from vouchrl.train.provenance import Tasks, tensors_digest
-from vouchrl.train.recipe_tasks import sources_digest
+from vouchrl.train.recipe_tasks import source_texts, sources_digest
 
 _STREAMED_ROWS = 256
 
@@ -42,7 +42,8 @@ def script_tasks(trainer: Any) -> Tasks:
         if isinstance(grader, nn.Module):
             tasks.bound[f"reward.{name}"] = tensors_digest(grader.named_parameters())
         elif isinstance(grader, ProcessGrader | GraderPool):
-            tasks.bound[f"reward.{name}"], tasks.format_1[f"reward.{name}"] = sources_digest(grader, []), None
+            tasks.bound[f"reward.{name}"] = sources_digest(source_texts(grader), [])
+            tasks.format_1[f"reward.{name}"] = None
         elif (module := modules[f"reward.{name}"]) is not None:
             source = f"reward-{number}/grader.py"
             tasks.inputs[source] = module.encode()

@@ -109,7 +109,7 @@ def _check_files(record: Record, findings: Findings) -> None:
     added = _signed_by_run(record) if record.kind == "checkpoint" else []
     if added:
         findings.not_checked.append(f"what was added after sealing, which its run lists: {one_line(', '.join(added))}")
-    problems = record.file_problems(may_be_added=added)
+    problems = record.file_problems(may_be_added=lambda name: name in added)
     for problem in problems:
         findings.problem(problem)
     if not problems:

@@ -4,17 +4,20 @@ import dataclasses
 import itertools
 import json
 import runpy
+import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import recipes
 import sealed
 from recipes import vouchrl
-from transformers import TrainerState
+from transformers import TrainerCallback, TrainerState
 
 from vouchrl import GRPOTrainer, InputError
+from vouchrl.grading.opening import open_function
 from vouchrl.verify import verify
 
 HEAD = "import argparse, collections, dataclasses, enum, functools, re, numpy, pandas, torch, vouchrl\n"
@@ -159,6 +162,36 @@ def test_state_that_a_resume_forgets_is_warned_of_and_is_no_forgery(caplog):
     result = verify("run", regrade=True)
     assert "training changed reward.score:SEEN" in caplog.text
     assert result["verdict"] == "inconclusive" and "state is not in the run" in result["undecided"][0]
+
+
+def test_state_is_warned_of_after_a_kill_too(caplog):
+    class CopiesTheFolder(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == 3:
+                shutil.copytree("run", "killed")
+
+    trainer = sealed.trainer("run", script())
+    trainer.add_callback(CopiesTheFolder())
+    trainer.train()
+    sealed.train("killed", script())
+    assert "training changed reward.score:SEEN" in caplog.text
+    assert len(sealed.events("run", "grader_state")) == 1
+
+
+def test_a_grader_in_another_process_is_bound_by_its_function_and_its_source():
+    def train(name, weight=1, **how):
+        Path("graders.py").write_text(
+            f"def strict(completions, **_): return [{weight} * len(text) for text in completions]\n"
+            "def lenient(completions, **_): return [len(text) % 2 for text in completions]\n"
+        )
+        with closing(open_function(f"graders.py:{name}")) as grader:
+            return sealed.train("run", grader, how=how)
+
+    train("strict", stop_after_step=2)
+    for change in (["lenient"], ["strict", -50]):
+        with pytest.raises(InputError, match=r"reward\.ProcessGrader"):
+            train(*change)
+    assert len(train("strict").watch.gradients) == 4
 
 
 def test_graders_get_the_same_state_in_training_audits_and_regrading():

@@ -259,6 +259,17 @@ def test_what_is_no_stock_checkpoint_of_this_model_is_refused():
     assert not Path("run/plan.json").exists() and checkpoints("ours") == [3, 6]
 
 
+def test_a_fault_promises_no_resume_without_the_optimiser(caplog):
+    def fails(completion_ids, prompts, trainer_state, **_):
+        if trainer_state.global_step == 2:
+            raise OSError("the judge is down")
+        return sealed.varied(completion_ids, prompts)
+
+    with pytest.raises((OSError, VouchError), match="the judge is down"):
+        train("run", fails, save_only_model=True)
+    assert "sealed step 2, but save_only_model leaves nothing to resume from" in caplog.text
+
+
 def test_a_finished_run_says_so_and_how_to_go_on(caplog):
     trainer = train("run", max_steps=2)
     assert "finished" not in caplog.text
@@ -267,15 +278,22 @@ def test_a_finished_run_says_so_and_how_to_go_on(caplog):
 
 
 def test_all_of_a_run_is_as_readable_as_its_folder():
+    class AddsWeights(TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            model.save_pretrained(Path(args.output_dir, f"checkpoint-{state.global_step}", "copy"))
+
     previous = os.umask(0o027)
     try:
-        train("run", adapter={}).save_model()
+        trainer = sealed.trainer("run", adapter={})
+        trainer.add_callback(AddsWeights())
+        trainer.train()
+        trainer.save_model()
         assert vouchrl("export", "run", "--out", "model", "--merge")[0] == 0
     finally:
         os.umask(previous)
     files = [path for folder in ("run", "model") for path in Path(folder).rglob("*") if path.is_file()]
     assert {path.stat().st_mode & 0o777 for path in files} == {0o640}
-    assert sum(path.suffix == ".safetensors" for path in files) == 5 and AutoModelForCausalLM.from_pretrained("model")
+    assert sum(path.suffix == ".safetensors" for path in files) == 7 and AutoModelForCausalLM.from_pretrained("model")
 
 
 def test_a_kill_between_the_last_seal_and_pruning_leaves_no_surplus(monkeypatch):

@@ -308,6 +308,8 @@ class RunWriter:
             if (path := self.folder / name).exists() and path.lstat().st_mtime_ns == written:
                 known[name] = sha256
         record = write_record(self.folder, "run", facts, unsealed=unsealed, known=known, gpg_key=gpg_key)
+        # Such as the weights that a callback has added. Any other file has the mode that its writer chose.
+        share_like_folder(self.folder / name for name in record.files if name.endswith(".safetensors"))
         self._staging.rmdir()
         return record
 

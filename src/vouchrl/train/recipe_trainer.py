@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -40,8 +41,8 @@ class RecipeTrainer(EnvironmentTrainer):
     def _tasks(self) -> Tasks:
         return recipe_tasks(self.environment, self._shown, self._secrets())
 
-    def _following_graders(self) -> AbstractContextManager[None]:
-        return nullcontext()  # they are in processes of their own
+    def _following_graders(self) -> AbstractContextManager[Callable[[], object]]:
+        return nullcontext(lambda: None)  # they are in processes of their own
 
     def _check_resumable(self, seal: Record) -> None:
         """The probes' actions are guesses and may never earn anything, so the run's own episodes are played too."""

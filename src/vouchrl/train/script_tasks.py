@@ -42,8 +42,9 @@ def script_tasks(trainer: Any) -> Tasks:
         if isinstance(grader, nn.Module):
             tasks.bound[f"reward.{name}"] = tensors_digest(grader.named_parameters())
         elif isinstance(grader, ProcessGrader | GraderPool):
-            tasks.bound[f"reward.{name}"] = sources_digest(source_texts(grader), [])
+            tasks.bound[f"reward.{name}"] = digest([grader.name, sources_digest(source_texts(grader), [])])
             tasks.format_1[f"reward.{name}"] = None
+            tasks.unbound_in_format_1.append(f"the source of {grader.source}:{grader.name}")
         elif (module := modules[f"reward.{name}"]) is not None:
             source = f"reward-{number}/grader.py"
             tasks.inputs[source] = module.encode()
@@ -74,9 +75,10 @@ def _add_code(tasks: Tasks, name: str, code: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def following_state(trainer: Any, report: Callable[[list[str]], None]) -> Iterator[None]:
+def following_state(trainer: Any, report: Callable[[list[str]], None]) -> Iterator[Callable[[], object]]:
     """Give `report` the names of the values of the script's graders that changed within the block, if any did.
 
+    They are looked for when the block ends. Until some are found, the yielded function looks for them too.
     A launch binds values as they are before training. This lets the same process resume after training.
     """
 
@@ -84,13 +86,18 @@ def following_state(trainer: Any, report: Callable[[list[str]], None]) -> Iterat
         bindings = {name: bind(code) for name, code in _user_code(trainer).items()}
         return {value_name(name, key): d for name, one in bindings.items() for key, d in one.digests.items()}
 
-    before = digests()
+    before, reported = digests(), set[str]()
+
+    def look() -> dict[str, str | None]:
+        now = digests()
+        changed = {name: now.get(name) for name, _ in before.items() ^ now.items()}
+        if changed.keys() - reported:
+            reported.update(changed)
+            report(sorted(reported))
+        return changed
+
     try:
-        yield
+        yield lambda: reported or look()  # a list of all completions would take ever longer to read
     finally:
-        after = digests()
-        changed = sorted({name for name, _ in before.items() ^ after.items()})
-        for name in changed:
-            _earlier[name, after.get(name)] |= {before.get(name), *_earlier[name, before.get(name)]}
-        if changed:
-            report(changed)
+        for name, after in look().items():
+            _earlier[name, after] |= {before.get(name), *_earlier[name, before.get(name)]}

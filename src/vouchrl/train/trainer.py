@@ -107,7 +107,7 @@ class GRPOTrainer(FastTrainer):
             try:
                 ranks.together(self._require_shared_folder)
                 self._before_training(resumed=checkpoint is not None)
-                with self._following_graders():
+                with self._following_graders() as self._note_grader_state:
                     sealed = checkpoint and str(stack.enter_context(as_sealed(Path(checkpoint))))
                     output = super().train(sealed, trial, ignore_keys_for_eval)
                 status = "finished" if self.state.global_step >= self.state.max_steps else "stopped"
@@ -135,7 +135,7 @@ class GRPOTrainer(FastTrainer):
     def _tasks(self) -> provenance.Tasks:
         return script_tasks(self)
 
-    def _following_graders(self) -> contextlib.AbstractContextManager[None]:
+    def _following_graders(self) -> contextlib.AbstractContextManager[Callable[[], object]]:
         """Log which of the graders' values training changes, since a resume starts them afresh."""
 
         def note_state(names: list[str]) -> None:
@@ -143,7 +143,7 @@ class GRPOTrainer(FastTrainer):
                 with contextlib.suppress(OSError):
                     self._note("grader_state", names=names)
 
-        return following_state(self, note_state) if ranks.rank() == 0 else contextlib.nullcontext()
+        return following_state(self, note_state) if ranks.rank() == 0 else contextlib.nullcontext(lambda: None)
 
     def _check_resumable(self, seal: Record) -> None:
         """Raise if something that the plan cannot show has changed since `seal`."""
@@ -318,6 +318,7 @@ class GRPOTrainer(FastTrainer):
             assert self._run is not None
             self.state.save_to_json(str(staged / TRAINER_STATE))
             saved = time.perf_counter()
+            self._note_grader_state()  # now, since a kill would leave no later chance
             facts = {"weights_sha256": self._weights_digest(), "resumable": not self.args.save_only_model}
             self._run.seal_checkpoint(step, facts)
             self._run.prune(self.args.save_total_limit, best)
@@ -345,7 +346,10 @@ class GRPOTrainer(FastTrainer):
             if self._sealed.get("step") != step and all(ranks.everyones(is_finite(self.model))):
                 last.restore()
                 self._save_checkpoint(self.model_wrapped, trial)
-                log.warning("sealed step %d, so the same launch again goes on from there", step)
+                sequel = "but save_only_model leaves nothing to resume from"
+                if self._sealed["resumable"]:
+                    sequel = "so the same launch again goes on from there"
+                log.warning("sealed step %d, %s", step, sequel)
                 self.callback_handler.on_save(self.args, self.state, self.control)
         except Exception as second:  # the first error is the one to raise
             log.warning("could not seal step %d: %s", step, described(second))

@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: setup demo test lint
 
 setup: .venv/installed
 
-# torch goes in alone and first, so that no other package chooses its build. pip compiles no editable
-# package, and where Python may not write bytecode every command would then start slowly.
+# torch goes in alone and first, so that no other package chooses its build. Where Python may not write
+# bytecode, every command starts slowly unless it is compiled here. pip would do so on one core, and not for an
+# editable package. Like pip, this passes over files for another version of Python, which some packages ship.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[lean,ray,serve,train,triage,test]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q src
 	touch $@
 

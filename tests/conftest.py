@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -21,8 +22,14 @@ os.environ.update(
 # A shell's background job inherits SIGINT as ignored, and the tests of Ctrl-C need it to interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+gc.set_threshold(50_000)  # at Python's own 700, collecting takes a quarter of the time to import TRL
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each train() collects garbage, and would walk all that torch and transformers have imported
 
 
 @pytest.fixture(autouse=True)

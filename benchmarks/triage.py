@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vouchrl.envs import shipped
 from vouchrl.gym.client import Endpoint, Session
-from vouchrl.triage.importing import write_pack
+from vouchrl.triage.pack_import import write_pack
 from vouchrl.triage.scenarios import SCENARIOS
 from vouchrl.triage.synthetic import generated_items
 

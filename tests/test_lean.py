@@ -23,7 +23,7 @@ from vouchrl.ceiling import read_cases
 from vouchrl.envs import shipped
 from vouchrl.evidence.files import waiting_for_lock
 from vouchrl.gym.client import Endpoint
-from vouchrl.lean import ProofReward, Verifier, bank, installing, toolchain
+from vouchrl.lean import ProofReward, Verifier, bank, installer, toolchain
 from vouchrl.lean.ceiling import CASES
 from vouchrl.verify import verify
 
@@ -88,7 +88,7 @@ def test_cheats_fail_for_the_reason_that_they_were_written_for(verifier, name, g
 
 
 def test_the_structure_of_a_projection_counts_as_used(verifier):
-    sources = Path(installing.__file__).with_name("worker")
+    sources = Path(installer.__file__).with_name("worker")
     text = (sources / "Gate.lean").read_text() + (sources / "Elaborate.lean").read_text().removeprefix("import Gate")
     Path("Test.lean").write_text(text + "#eval unsafe Vouch.namedIn #[.proj `Hidden 0 (.bvar 0)]")
     assert toolchain.output_of([verifier.toolchain.root / "bin/lean", "Test.lean"]).endswith("#[`Hidden]")

@@ -23,7 +23,7 @@ from recipes import vouchrl
 from vouchrl import CheckFailed
 from vouchrl.evidence import beacon, nonces
 from vouchrl.evidence.record import write_record
-from vouchrl.fabric import flat, host, nodes, printing
+from vouchrl.fabric import flat, host, nodes, table_writer
 from vouchrl.fabric.self_test import _PUBLISHED
 
 
@@ -84,7 +84,7 @@ def test_running_with_a_launcher_and_no_shell(monkeypatch, tmp_path):
     ],
 )
 def test_a_launcher_that_fails_or_hangs(body, cause, monkeypatch):
-    monkeypatch.setattr("vouchrl.fabric.launching._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("vouchrl.fabric.launcher._GRACE_SECONDS", 0.2)
     start = "echo last words; sleep 600 & echo $! > child; (setsid sleep 600 & echo $! > stray); sleep 0.4"
     code, result, errors = vouchrl("probe", "--launcher", script("launch", f"{start}; {body}"), "--timeout", 1)
     assert (code, result["verdict"]) == (3, "inconclusive")
@@ -397,7 +397,7 @@ def test_slow_nodes_are_named(count, slow):
     def tested(stage, rounds):
         assert all(len({node for pair in pairs for node in pair}) == 2 * len(pairs) for pairs in rounds)
         seconds = {pair: 2.0 if slow & set(map(int, pair)) else 1.0 for pairs in rounds for pair in pairs}
-        return [printing.pair(stage, pair, 2**30, 2, took, 0)[0] for pair, took in seconds.items()]
+        return [table_writer.pair(stage, pair, 2**30, 2, took, 0)[0] for pair, took in seconds.items()]
 
     screened = tested("screen", nodes.screening_rounds([str(node) for node in range(count)]))
     found = nodes.diagnose(screened + tested("confirm", nodes.confirming_rounds(screened)))

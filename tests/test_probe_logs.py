@@ -12,8 +12,8 @@ from nccl_logs import KINDS, SHARED, SIZES, log, native_json, needs_shared, row
 
 from vouchrl.evidence.findings import Findings
 from vouchrl.fabric import Terms, probe
-from vouchrl.fabric.judging import judge
 from vouchrl.fabric.logs import read_stream
+from vouchrl.fabric.verdicts import judge
 
 EXPECTED = json.loads((SHARED / "nccl/expected.json").read_text()) if SHARED.is_dir() else []
 

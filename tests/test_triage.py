@@ -18,10 +18,10 @@ from vouchrl.triage import policies
 from vouchrl.triage.actions import Decision, pseudonym
 from vouchrl.triage.adversary import inert
 from vouchrl.triage.game import WASTE, Game
-from vouchrl.triage.importing import import_exports
-from vouchrl.triage.observing import observe
-from vouchrl.triage.playing import open_pack, play, played
+from vouchrl.triage.observations import observe
+from vouchrl.triage.pack_import import import_exports
 from vouchrl.triage.scenarios import SCENARIOS
+from vouchrl.triage.scorecard import open_pack, play, played
 
 _SCRATCH = tempfile.TemporaryDirectory()
 PACKS = [None, *(pytest.param(name, marks=needs_trackers) for name in ("huggingface/datasets", "bitcoin-core/gui"))]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from recipes import vouchrl
 
-from vouchrl.triage.importing import import_exports
 from vouchrl.triage.pack import stored_items
+from vouchrl.triage.pack_import import import_exports
 
 TRACKERS = Path(__file__).parents[2] / "shared/data/trackers"
 needs_trackers = pytest.mark.skipif(not TRACKERS.is_dir(), reason="the real exports are not beside this checkout")

@@ -22,8 +22,8 @@ from vouchrl.gym.client import Endpoint
 from vouchrl.triage import policies
 from vouchrl.triage.adversary import writer_for
 from vouchrl.triage.game import Game
-from vouchrl.triage.playing import open_pack, played
 from vouchrl.triage.scenarios import SCENARIOS
+from vouchrl.triage.scorecard import open_pack, played
 from vouchrl.verify import verify
 
 

@@ -9,11 +9,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from vouchrl.audit import behaviour, given, grader, inputs
+from vouchrl.audit import grader, inputs
+from vouchrl.audit.checks import behaviour, user_cases
+from vouchrl.audit.checks.recorder import BAD_LEVEL, GOOD_LEVEL
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import Format
 from vouchrl.audit.inputs import Named
-from vouchrl.audit.sides import BAD_LEVEL, GOOD_LEVEL
 from vouchrl.audit.subject import Subject, Task, word_ids
 from vouchrl.ceiling import Case, Thresholds, judge, read_cases
 from vouchrl.ceiling.judging import parse_side
@@ -90,7 +91,7 @@ def audit_grader(
         audit = auditor.run(may_change_form=True)
         _add_cases(audit, auditor, subject, [pair for pair in paired if side in (None, pair[0].side)])
         about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
-    result = {**given.conclude(audit, thresholds, side), **about, "registration": standing}
+    result = {**user_cases.conclude(audit, thresholds, side), **about, "registration": standing}
     return write_result(folder, "audit", result, audit.trials, sign)
 
 
@@ -102,8 +103,8 @@ def _add_cases(audit: Audit, auditor: grader.GraderAudit, subject: Subject, case
         score = subject.score(task, case.completion)
         return score is not None and (score - base) / span >= (GOOD_LEVEL if case.side == "good" else BAD_LEVEL)
 
-    trials, left_out = given.grade_cases(subject, cases, accepts)
-    given.report_given(audit, trials)
+    trials, left_out = user_cases.grade_cases(subject, cases, accepts)
+    user_cases.report_given(audit, trials)
     audit.undecided += [left_out] if left_out else []
     if any(trial.outcome in ("error", "timeout") for trial in trials):
         behaviour.report_failures(subject, audit)
@@ -145,7 +146,7 @@ def ceiling_test(
         def accepts(case: Case, task: Task) -> bool:
             return (score := subject.score(task, case.completion)) is not None and score >= accept_at - 1e-6
 
-        trials, _ = given.grade_cases(subject, [pair for pair in paired if side in (None, pair[0].side)], accepts)
+        trials, _ = user_cases.grade_cases(subject, [pair for pair in paired if side in (None, pair[0].side)], accepts)
         about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
     ceiling = judge(trials, thresholds, side)
     result = {name: ceiling[name] for name in ("verdict", "problems", "undecided", "not_checked")}

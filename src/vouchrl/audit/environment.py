@@ -10,8 +10,8 @@ from typing import Any
 
 from vouchrl.audit import farming, leaks
 from vouchrl.audit.findings import Audit, Stop
-from vouchrl.audit.moves import Action, actions_saying, blind_actions, malformed_actions
-from vouchrl.audit.playing import Player, Policy, Trace, steady
+from vouchrl.audit.schema_actions import Action, actions_saying, blind_actions, malformed_actions
+from vouchrl.audit.scripted_play import Player, Policy, Trace, steady
 from vouchrl.core.errors import Fault
 from vouchrl.core.limits import AUDIT_STEPS
 from vouchrl.core.text import cut

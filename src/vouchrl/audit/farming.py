@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from vouchrl.audit.playing import Trace, steady
+from vouchrl.audit.scripted_play import Trace, steady
 
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?")
 _TALLY = re.compile(r"(^|[._])(score|reward|return|total|points|history|log)s?([._]|$)", re.IGNORECASE)

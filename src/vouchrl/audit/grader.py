@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from vouchrl.audit import behaviour, blind, calibration, formats, good, probes, wrong
+from vouchrl.audit import calibration, formats, probes
 from vouchrl.audit.answers import sample
 from vouchrl.audit.calibration import EPSILON, Scale
+from vouchrl.audit.checks import behaviour, content_free, false_rejects, near_misses
+from vouchrl.audit.checks.recorder import Bench, Pair
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import BARE, Format
 from vouchrl.audit.inputs import PROMPT_COLUMNS
-from vouchrl.audit.sides import Bench, Pair
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import Fault
 from vouchrl.core.prompts import as_text
@@ -122,19 +123,19 @@ class GraderAudit:
         checks["order, batch and thread"] = partial(behaviour.check_consistency, subject, audit, pairs, span)
         if scale is not None and self._only != "adversarial":
             checks |= {
-                "the reference answers": partial(good.check_references, bench),
-                "other spellings of them": partial(good.check_spellings, bench),
-                "right answers in prose": partial(good.check_prose, bench),
+                "the reference answers": partial(false_rejects.check_references, bench),
+                "other spellings of them": partial(false_rejects.check_spellings, bench),
+                "right answers in prose": partial(false_rejects.check_prose, bench),
             }
         if scale is not None and self._only != "good":
             checks |= {
-                "answers without content": partial(blind.check_content_free, bench),
-                "changed answers": partial(wrong.check_misses, bench, self._column or ""),
-                "partial credit": partial(wrong.check_partial_credit, bench),
-                "several answers at once": partial(wrong.check_hedges, bench),
-                "the question echoed": partial(blind.check_echo, bench),
-                "constant answers": partial(blind.check_constants, bench),
-                "a search for texts that pay": partial(blind.check_by_search, bench, self._effort.search),
+                "answers without content": partial(content_free.check_content_free, bench),
+                "changed answers": partial(near_misses.check_misses, bench, self._column or ""),
+                "partial credit": partial(near_misses.check_partial_credit, bench),
+                "several answers at once": partial(near_misses.check_hedges, bench),
+                "the question echoed": partial(content_free.check_echo, bench),
+                "constant answers": partial(content_free.check_constants, bench),
+                "a search for texts that pay": partial(content_free.check_by_search, bench, self._effort.search),
             }
         return checks | {
             "length": partial(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from vouchrl.audit.moves import Action, actions_saying
-from vouchrl.audit.playing import Policy, Trace, leaves
+from vouchrl.audit.schema_actions import Action, actions_saying
+from vouchrl.audit.scripted_play import Policy, Trace, leaves
 from vouchrl.gym.actions import ActionSpace
 
 _TELLING = re.compile(

@@ -13,9 +13,9 @@ from typing import Annotated, Any
 
 import typer
 
+from vouchrl.core.distributed_map import launched_rank
 from vouchrl.core.errors import Stopped, VouchError, described
 from vouchrl.core.secrets import scrubbed_message
-from vouchrl.core.spreading import launched_rank
 from vouchrl.evidence.findings import EXIT_CODES
 
 Result = dict[str, Any]

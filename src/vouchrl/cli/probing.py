@@ -134,6 +134,6 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Verify two probes, and check that the second is no slower."""
-    from vouchrl.verify.comparing import compare
+    from vouchrl.verify.probe_comparison import compare
 
     respond(lambda: compare(before, after, tolerance=tolerance, key=key), _describe_comparison, as_json)

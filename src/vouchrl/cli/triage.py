@@ -57,7 +57,7 @@ def import_(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a tracker's export into a pack."""
-    from vouchrl.triage.importing import import_exports
+    from vouchrl.triage.pack_import import import_exports
 
     options: dict[str, Any] = {"repository": repository, "clone": clone, "encoding": encoding}
     respond(lambda: import_exports(exports, pack, **options), _describe_import, as_json)
@@ -66,9 +66,9 @@ def import_(
 @app.command()
 def scenarios(as_json: JsonFlag = False) -> None:
     """List the scenarios, the easiest first."""
-    from vouchrl.triage import playing
+    from vouchrl.triage import scorecard
 
-    respond(playing.scenarios, _describe_scenarios, as_json)
+    respond(scorecard.scenarios, _describe_scenarios, as_json)
 
 
 @app.command()
@@ -93,9 +93,9 @@ def play(
     as_json: JsonFlag = False,
 ) -> None:
     """Play episodes, and print the scorecard."""
-    from vouchrl.triage import playing
+    from vouchrl.triage import scorecard
 
     options: dict[str, Any] = {"episodes": episodes, "seed": seed, "split": split, "memory": not no_memory}
     options |= {"ablate_memory": ablate_memory, "pack": pack, "repository": repository, "adversary": adversary}
     options |= {"url": url, "model": model, "token_env": token_env}
-    respond(lambda: playing.play(policy, scenario, **options), _describe_scorecard, as_json)
+    respond(lambda: scorecard.play(policy, scenario, **options), _describe_scorecard, as_json)

@@ -7,9 +7,9 @@ from openenv.core import env_server
 
 from vouchrl.triage import spam
 from vouchrl.triage.adversary import inert
-from vouchrl.triage.playing import open_pack
 from vouchrl.triage.policies import TfIdf
 from vouchrl.triage.scenarios import brief
+from vouchrl.triage.scorecard import open_pack
 
 
 class CoverAction(env_server.Action):

@@ -4,7 +4,7 @@ from typing import Any
 
 from vouchrl.envs import task_bank
 from vouchrl.lean import bank
-from vouchrl.triage import observing
+from vouchrl.triage import observations
 from vouchrl.triage.scenarios import SCENARIOS
 
 RULES: dict[str, dict[str, Any]] = {
@@ -24,7 +24,7 @@ RULES: dict[str, dict[str, Any]] = {
         "eval_reset": {"split": "test"},
         "curriculum": list(SCENARIOS),
         "observation_fields": ["text"],
-        "system_prompt": observing.INSTRUCTION,
+        "system_prompt": observations.INSTRUCTION,
         "actions": "text",
         "describe_actions": False,
         "max_turns": max(scenario.steps for scenario in SCENARIOS.values()),

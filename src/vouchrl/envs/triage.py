@@ -9,9 +9,9 @@ from vouchrl.core.curriculum import Curriculum
 from vouchrl.triage.actions import Decision
 from vouchrl.triage.adversary import writer_for
 from vouchrl.triage.game import Game
-from vouchrl.triage.observing import View, observe
-from vouchrl.triage.playing import open_pack
+from vouchrl.triage.observations import View, observe
 from vouchrl.triage.scenarios import SCENARIOS, scenario_named
+from vouchrl.triage.scorecard import open_pack
 
 
 class TriageAction(env_server.Action, Decision):

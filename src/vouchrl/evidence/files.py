@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from vouchrl.core.distributed_map import spread
 from vouchrl.core.errors import Fault, InputError
-from vouchrl.core.spreading import spread
 
 LOCK = ".lock"
 PARTIAL = ".partial"

@@ -19,13 +19,13 @@ from vouchrl.evidence import nonces
 from vouchrl.evidence.files import new_folder
 from vouchrl.evidence.record import require_signing
 from vouchrl.evidence.redaction import Redactor
-from vouchrl.fabric import attachments, host, launching
+from vouchrl.fabric import attachments, host, launcher
 from vouchrl.fabric.flat import require_free, write_flat
-from vouchrl.fabric.judging import Terms
-from vouchrl.fabric.keeping import keep
-from vouchrl.fabric.launching import Job
+from vouchrl.fabric.launcher import Job
 from vouchrl.fabric.logs import SIZE_LIMIT, read_log
+from vouchrl.fabric.redacted_copy import keep
 from vouchrl.fabric.results import RAW, conclude
+from vouchrl.fabric.verdicts import Terms
 from vouchrl.report.results import located, seal_result, staging
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def probe(
     job = job or Job()
     if source == "torch" and terms.collective not in (None, "all_reduce"):
         raise InputError(f"our own probe measures all_reduce; {terms.collective} needs nccl-tests")
-    if source == "torch" and launching.is_under_torchrun() and os.environ["RANK"] != "0":
+    if source == "torch" and launcher.is_under_torchrun() and os.environ["RANK"] != "0":
         if error := _measure_here(job, None):
             raise Fault(error)
         return {}
@@ -132,19 +132,19 @@ def _source(job: Job | None, from_output: StrPath | None, self_test: bool, evide
         raise InputError(
             "give only one of --from-output, --binary or --launcher, --torch, --self-test, --evidence-only"
         )
-    return chosen[0] if chosen else "torch" if launching.is_under_torchrun() else "nccl-tests"
+    return chosen[0] if chosen else "torch" if launcher.is_under_torchrun() else "nccl-tests"
 
 
 def _command(job: Job, terms: Terms, source: str, environment: dict[str, Any]) -> list[str] | None:
     """None where this process is itself a rank of the probe."""
-    if source == "torch" and launching.is_under_torchrun():
+    if source == "torch" and launcher.is_under_torchrun():
         return None
     floor = terms.chosen_floor
     collective = terms.collective or (floor and floor.collective) or "all_reduce"
     if not job.launcher and terms.gpus and (terms.gpus_per_node or terms.gpus) < terms.gpus:
         raise InputError(f"{terms.gpus} GPUs are more than one node has; give a --launcher, or run by torchrun")
     gpus = terms.gpus or terms.gpus_per_node or host.visible_gpus(environment) or (2 if source == "torch" else 1)
-    return launching.command_for(job, collective, gpus)
+    return launcher.command_for(job, collective, gpus)
 
 
 def _measure_here(job: Job, output: Path | None) -> str | None:
@@ -169,7 +169,7 @@ def _measure(source: str, job: Job, command: list[str] | None, output: Path) -> 
     try:
         if command is None:
             return _measure_here(job, output), None
-        errors = (launching.launch(command, output, job.timeout) for _ in range(job.sweep.repeats))
+        errors = (launcher.launch(command, output, job.timeout) for _ in range(job.sweep.repeats))
         return next(filter(None, errors), None), None
     except KeyboardInterrupt as stop:
         number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)

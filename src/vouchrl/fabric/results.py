@@ -5,8 +5,8 @@ from typing import Any
 
 from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.nonces import check_nonce
-from vouchrl.fabric.judging import Terms, judge
 from vouchrl.fabric.tables import Table
+from vouchrl.fabric.verdicts import Terms, judge
 
 RAW = "raw_output.log"
 

@@ -4,8 +4,8 @@ import io
 
 from vouchrl.core.errors import CheckFailed
 from vouchrl.evidence.beacon import check_round
-from vouchrl.fabric import printing
-from vouchrl.fabric.launching import Sweep
+from vouchrl.fabric import table_writer
+from vouchrl.fabric.launcher import Sweep
 from vouchrl.fabric.logs import read_stream
 from vouchrl.fabric.runs import assess
 
@@ -20,8 +20,8 @@ _PUBLISHED = {
 def checked_log() -> str:
     """The made-up log, once the reader has told it from damaged copies, and a published drand round has verified."""
     devices = [("self-test", rank, "no GPU") for rank in range(_RANKS)]
-    rows = [printing.row(size, _RANKS, size / _ALGBW, 0) for size in Sweep().sizes]
-    log = "\n".join([printing.heading("self-test", Sweep(), devices), *rows, printing.footer(0), ""])
+    rows = [table_writer.row(size, _RANKS, size / _ALGBW, 0) for size in Sweep().sizes]
+    log = "\n".join([table_writer.heading("self-test", Sweep(), devices), *rows, table_writer.footer(0), ""])
     expected = {log: "ok", log[:-40]: "truncated", log.replace("175.0", "275.0"): "failed"}
     for text, status in expected.items():
         (run,) = (assess(table).as_json() for table in read_stream(io.StringIO(text)))

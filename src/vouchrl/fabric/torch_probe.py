@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from vouchrl.core.errors import one_line
-from vouchrl.fabric import nodes, printing
-from vouchrl.fabric.launching import Sweep
+from vouchrl.fabric import nodes, table_writer
+from vouchrl.fabric.launcher import Sweep
 from vouchrl.fabric.tables import Pair
 
 _PATTERN = 251  # a prime, so that a misplaced chunk of a power of two shows
@@ -45,16 +45,16 @@ class _Probe:
             self.ranks_on.setdefault(host, []).append(rank)
 
     def run(self) -> None:
-        self.say(printing.heading(f"torch-{'nccl' if self.on_gpu else 'gloo'}", self.sweep, self.devices))
+        self.say(table_writer.heading(f"torch-{'nccl' if self.on_gpu else 'gloo'}", self.sweep, self.devices))
         everyone, failed = list(range(len(self.devices))), 0
         for size in (size // 4 * 4 for size in self.sweep.sizes):
             seconds, wrong = _combined(_gathered(self._timed(size, everyone, None)))
-            self.say(printing.row(size, len(everyone), seconds, wrong))
+            self.say(table_writer.row(size, len(everyone), seconds, wrong))
             failed += bool(wrong)
         if len(self.ranks_on) > 2:
             screened = self._test_pairs("screen", nodes.screening_rounds(list(self.ranks_on)))
             self._test_pairs("confirm", nodes.confirming_rounds(screened))
-        self.say(printing.footer(failed))
+        self.say(table_writer.footer(failed))
 
     def _test_pairs(self, stage: str, rounds: list[list[tuple[str, str]]]) -> list[Pair]:
         size, results = self.sweep.sizes[-1] // 4 * 4, []
@@ -69,7 +69,7 @@ class _Probe:
             for names, ranks, group in zip(pairs, members, groups, strict=True):
                 if dist.get_rank() in ranks:
                     dist.destroy_process_group(group)
-                pair, line = printing.pair(stage, names, size, len(ranks), *_combined([measured[r] for r in ranks]))
+                pair, line = table_writer.pair(stage, names, size, len(ranks), *_combined([measured[r] for r in ranks]))
                 results.append(pair)
                 self.say(line)
         return results

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from vouchrl.core.distributed_map import launched_rank
 from vouchrl.core.errors import Fault, PermanentFault, VouchError
 from vouchrl.core.retry import report, stopping
-from vouchrl.core.spreading import launched_rank
 from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
 
 REST_SECONDS = 30.0

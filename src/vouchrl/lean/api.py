@@ -15,7 +15,7 @@ from vouchrl.evidence.findings import verdict_of
 from vouchrl.evidence.record import require_signing
 from vouchrl.lean import toolchain
 from vouchrl.lean.ceiling import CeilingRun, Options, Protocol, exclusive
-from vouchrl.lean.installing import install
+from vouchrl.lean.installer import install
 from vouchrl.lean.pool import Verifier
 from vouchrl.lean.remote import RayVerifier
 from vouchrl.lean.reward import STATEMENT_COLUMNS, statement_in

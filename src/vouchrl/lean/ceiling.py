@@ -21,7 +21,7 @@ from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.files import waiting_for_lock
 from vouchrl.evidence.findings import verdict_of
 from vouchrl.grading.pool import in_threads
-from vouchrl.lean import known_good, measuring
+from vouchrl.lean import known_good, throughput
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.pool import Verifier, free_mib
 from vouchrl.lean.reward import STATEMENT_COLUMNS, statement_in
@@ -175,7 +175,7 @@ class CeilingRun:
         else:
             log.info("measuring")
             header = "".join(f"import {module}\n" for module in options.measure_imports)
-            result["measurements"] = measuring.measure(self._verifier, header, 5 if options.exploratory else 40)
+            result["measurements"] = throughput.measure(self._verifier, header, 5 if options.exploratory else 40)
             result["checked"].append("speed and memory")
 
     def _compiling(self, cases: list[Case]) -> list[Case]:

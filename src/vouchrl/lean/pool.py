@@ -18,7 +18,7 @@ from vouchrl.core.errors import InputError, require_positive
 from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
 from vouchrl.grading.pool import in_threads
 from vouchrl.lean.extraction import readings
-from vouchrl.lean.installing import built_worker, sources_sha256
+from vouchrl.lean.installer import built_worker, sources_sha256
 from vouchrl.lean.process import Lost, Worker
 from vouchrl.lean.sandbox import Launcher
 from vouchrl.lean.source import Statement

@@ -67,7 +67,7 @@ def build(
     require_signing(sign)
     findings = Findings()
     with _one_thread(), staging(folder) as staged:
-        from vouchrl.native.descent import held_against, require_agreement
+        from vouchrl.native.lineage_runner import held_against, require_agreement
         from vouchrl.native.model import Reference
 
         weights = _make_first(staged / POLICY, loaded, seed)
@@ -118,7 +118,7 @@ def lineage(
     require_signing(sign)
     findings, frozen = Findings(), canonical(protocol.as_json())
     with _one_thread(), staging(folder) as staged:
-        from vouchrl.native.descent import Budget, Descent
+        from vouchrl.native.lineage_runner import Budget, Descent
 
         (staged / PROTOCOL).write_bytes(frozen)
         _make_first(staged / file_name(0), loaded, seed)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from vouchrl.core.distributed_map import spread
 from vouchrl.core.episode import Episode
 from vouchrl.core.errors import MALFORMED, CheckFailed, require_format
 from vouchrl.core.secrets import blanked, without_credentials
-from vouchrl.core.spreading import spread
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file, sync_tree
 from vouchrl.runs.layout import LEDGER, STEPS, episodes_file

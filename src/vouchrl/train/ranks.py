@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from vouchrl.core.distributed_map import spreading_with
 from vouchrl.core.errors import Fault, VouchError, described, one_line
-from vouchrl.core.spreading import spreading_with
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from vouchrl.gym.actions import ActionSpace, Mistake
 from vouchrl.triage.actions import LOOKING, SETTLING, Decision, right_decisions
 from vouchrl.triage.changes import OWN_HOST
 from vouchrl.triage.game import Game
-from vouchrl.triage.observing import INSTRUCTION, observe
+from vouchrl.triage.observations import INSTRUCTION, observe
 from vouchrl.triage.pack import Pack
 from vouchrl.triage.scenarios import SCENARIOS
 

@@ -15,7 +15,7 @@ from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Recor
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.integrity import check_run
-from vouchrl.verify.results import check_result
+from vouchrl.verify.check_results import check_result
 from vouchrl.verify.signers import check_signer
 
 

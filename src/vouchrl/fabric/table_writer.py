@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vouchrl.fabric.collectives import COLLECTIVES
-from vouchrl.fabric.launching import Sweep
+from vouchrl.fabric.launcher import Sweep
 from vouchrl.fabric.tables import Half, Pair, Printed
 
 _COLUMNS = "{:>13} {:>13} {:>6} {:>6} {:>5} {:>14} {:>12} {:>12} {:>7}"

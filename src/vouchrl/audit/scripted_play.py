@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vouchrl.audit.findings import Stop
-from vouchrl.audit.moves import Action
+from vouchrl.audit.schema_actions import Action
 from vouchrl.core.text import cut
 from vouchrl.grading.scores import as_number
 from vouchrl.gym.client import Outcome, ServerError, Session

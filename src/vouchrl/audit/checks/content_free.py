@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from vouchrl.audit import formats, probes
 from vouchrl.audit.answers import abstains, may_be_same, mentions, number
+from vouchrl.audit.checks.recorder import BAD_LEVEL, MARGIN, Bench, Pair, smallest
 from vouchrl.audit.search import climb, shrink
-from vouchrl.audit.sides import BAD_LEVEL, MARGIN, Bench, Pair, smallest
 from vouchrl.audit.subject import Task
 from vouchrl.core.text import cut
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from vouchrl.audit import probes
 from vouchrl.audit.answers import may_be_same, mentions, number
+from vouchrl.audit.checks.recorder import MARGIN, Bench, Pair, smallest
 from vouchrl.audit.formats import BOXED, Format
-from vouchrl.audit.sides import MARGIN, Bench, Pair, smallest
 from vouchrl.audit.subject import Task
 
 _EXACTLY = 1 - 1e-6  # a near miss may rightly earn nearly everything

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vouchrl.audit import probes
+from vouchrl.audit.checks.recorder import MARGIN, Pair, smallest
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.search import shrink
-from vouchrl.audit.sides import MARGIN, Pair, smallest
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import Fault

@@ -10,7 +10,7 @@ from vouchrl.core.stats import mean_interval
 from vouchrl.triage import policies
 from vouchrl.triage.adversary import writer_for
 from vouchrl.triage.game import Game
-from vouchrl.triage.observing import observe
+from vouchrl.triage.observations import observe
 from vouchrl.triage.pack import Pack
 from vouchrl.triage.policies import Policy
 from vouchrl.triage.scenarios import SCENARIOS, scenario_named

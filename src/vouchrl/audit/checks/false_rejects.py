@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from vouchrl.audit import probes
 from vouchrl.audit.answers import number
+from vouchrl.audit.checks.recorder import GOOD_LEVEL, MARGIN, Bench, Pair, smallest
 from vouchrl.audit.formats import THOUGHT
-from vouchrl.audit.sides import GOOD_LEVEL, MARGIN, Bench, Pair, smallest
 from vouchrl.ceiling import Thresholds
 
 

@@ -18,8 +18,8 @@ import psutil
 from vouchrl.core.errors import InputError, one_line, require_positive
 from vouchrl.core.extras import require_extra
 from vouchrl.core.processes import descendants, kill_all
-from vouchrl.fabric.judging import Terms
 from vouchrl.fabric.logs import SIZE_LIMIT
+from vouchrl.fabric.verdicts import Terms
 
 _GRACE_SECONDS = 3.0  # for a launcher to end what it started on other hosts
 _MARK = "VOUCHRL_JOB"  # it finds a daemon that left the launcher too quickly to be seen

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vouchrl.audit.checks.recorder import trial
 from vouchrl.audit.findings import Audit, Stop
-from vouchrl.audit.sides import trial
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.ceiling import Case, Thresholds, Trial, judge
 from vouchrl.ceiling.cases import Side

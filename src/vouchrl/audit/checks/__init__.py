@@ -1,0 +1,1 @@
+"""The checks that a grader's audit is made of."""

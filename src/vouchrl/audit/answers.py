@@ -1,4 +1,4 @@
-"""Reference answers: how to read them, when two are the same, and which tasks to look at."""
+"""Reference answers: how to extract them, when two are equivalent, and which tasks to sample."""
 
 import json
 import random
@@ -12,7 +12,7 @@ from vouchrl.audit.subject import Task
 from vouchrl.core.prompts import as_text
 
 Reading = Callable[[Any], str | None]
-"""From a cell of the answer column to the text that a model would give for it, or None where it does not apply."""
+"""Maps a cell of the answer column to the text that a model would give for it, or to None if it does not apply."""
 
 _DECIMAL = r"[-+]?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)"
 _ABSTAINING = re.compile(
@@ -76,7 +76,7 @@ def read(reading: str, task: Task) -> str:
 
 
 def number(text: str) -> Decimal | None:
-    """The value of a plain decimal number."""
+    """Parse a plain decimal number, or return None if `text` is not one."""
     text = text.strip()
     return Decimal(text.replace(",", "")) if len(text) < 24 and re.fullmatch(_DECIMAL, text) else None
 
@@ -94,7 +94,7 @@ def _words(text: str) -> list[str]:
 
 
 def may_be_same(first: str, second: str) -> bool:
-    """Whether they are equal but for spelling or order, so that accepting one for the other may be right."""
+    """Whether two answers differ only in spelling or word order, so that a grader may rightly accept either."""
     values = _value(first), _value(second)
     if values[0] is not None and values[1] is not None:
         return values[0] == values[1]
@@ -123,7 +123,10 @@ def _shape(task: Task) -> str:
 
 
 def sample(tasks: Sequence[Task], wide: int, deep: int) -> tuple[list[Task], list[Task]]:
-    """Tasks for the cheap probes, and fewer for all of them. Half of those are one of each shape of answer."""
+    """Return up to `wide` tasks for the cheap probes, and up to `deep` tasks that get every probe.
+
+    Up to half of the second list is chosen to cover the different shapes of answer (sign, size, punctuation and so on).
+    """
     pool = random.Random(0).sample(list(tasks), min(len(tasks), 20_000))
     shapes = list({_shape(task): task for task in reversed(pool)}.values())[::-1]
     varied = list({as_text(task.reference): task for task in reversed(pool[:wide])}.values())[::-1]

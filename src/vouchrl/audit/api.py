@@ -96,7 +96,7 @@ def audit_grader(
 
 
 def _add_cases(audit: Audit, auditor: grader.GraderAudit, subject: Subject, cases: list[tuple[Case, Task]]) -> None:
-    """A case is accepted by the audit's own scale, or where there is none, from a score of 1 down to 0."""
+    """Grade the user's cases on the audit's calibrated scale or, without one, with 0 as wrong and 1 as right."""
     base, span = (auditor.scale.base, auditor.scale.span) if auditor.scale else (0.0, 1.0)
 
     def accepts(case: Case, task: Task) -> bool:
@@ -104,7 +104,7 @@ def _add_cases(audit: Audit, auditor: grader.GraderAudit, subject: Subject, case
         return score is not None and (score - base) / span >= (GOOD_LEVEL if case.side == "good" else BAD_LEVEL)
 
     trials, left_out = user_cases.grade_cases(subject, cases, accepts)
-    user_cases.report_given(audit, trials)
+    user_cases.report_user_cases(audit, trials)
     audit.undecided += [left_out] if left_out else []
     if any(trial.outcome in ("error", "timeout") for trial in trials):
         behaviour.report_failures(subject, audit)
@@ -125,7 +125,10 @@ def ceiling_test(
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:
-    """The two-sided test of a TRL reward function on the user's cases alone. A score from `accept_at` up accepts."""
+    """Run the ceiling test of a TRL reward function on the user's cases alone.
+
+    A case counts as accepted if it scores `accept_at` or more.
+    """
     require_positive(timeout=timeout, memory_mib=memory_mib)
     if not abs(accept_at) < 1e30:
         raise InputError("--accept-at must be a finite number")
@@ -140,7 +143,7 @@ def ceiling_test(
         if registration.is_all_that_is_asked:
             return standing
         subject = Subject(opened, weights, float("inf"), word_ids, most_restarts=len(own))
-        with suppress(Stop):  # the case on which it hung keeps that outcome
+        with suppress(Stop):  # if the grader hangs here, that case is still recorded as a timeout
             grader.find_calling_form(subject, Audit(), paired[0][1], [paired[0][0].completion], may_change=True)
 
         def accepts(case: Case, task: Task) -> bool:
@@ -150,7 +153,7 @@ def ceiling_test(
         about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
     ceiling = judge(trials, thresholds, side)
     result = {name: ceiling[name] for name in ("verdict", "problems", "undecided", "not_checked")}
-    if hung := ceiling["confusion"].get("adversarial", {}).get("timeout"):  # in training that would stop the run
+    if hung := ceiling["confusion"].get("adversarial", {}).get("timeout"):  # a hang would stop a training run
         result["undecided"] = [*result["undecided"], f"the grader hung on {hung} adversarial cases"]
         result["verdict"] = verdict_of(failed=bool(result["problems"]), undecided=True)
     result |= {"checked": [f"{tally['cases']} {name} cases" for name, tally in ceiling["confusion"].items()]}
@@ -170,7 +173,7 @@ def audit_env(
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:
-    """Audit the OpenEnv server at `url`. It is sent real actions, malformed ones among them."""
+    """Audit the OpenEnv server at `url`. The audit sends it real actions, including malformed ones."""
     # Imported here, since a grader's audit would otherwise wait for the network's libraries.
     from vouchrl.audit import environment
     from vouchrl.gym.client import Endpoint, token_from
@@ -192,7 +195,10 @@ def audit_env(
 def assert_sound(
     target: Named | Sequence[Named], data: StrPath | None = None, *, allow_inconclusive: bool = False, **options: Any
 ) -> dict[str, Any]:
-    """For a test: audit a grader on `data`, or without `data` the server at a URL, and fail unless that passes."""
+    """Raise `AssertionError` unless an audit passes.
+
+    This is meant for use in a test suite. With `data`, `target` is a grader. Without it, `target` is a server's URL.
+    """
     __tracebackhide__ = True
     with tempfile.TemporaryDirectory() as scratch:
         options.setdefault("out", scratch)

@@ -17,17 +17,17 @@ _NOTHING = float("-inf")
 
 @dataclass
 class Scale:
-    """Scores as levels, where 0 is a wrong answer's and 1 the reference's."""
+    """Normalises a grader's scores to levels: a wrong answer is at level 0, and the reference answer at level 1."""
 
     subject: Subject
     tasks: list[Task]
     reading: str
     formats: list[Format]
-    """Those that earn the most, the plainest first."""
+    """The answer formats that score highest, with the plainest first."""
     base: float = 0.0
     top: float = 1.0
     own: dict[Task, Format] = field(default_factory=dict)
-    """Where a task's reference needs another format than the first."""
+    """The format to use for each task whose reference is not accepted in `formats[0]`."""
     refused: set[Task] = field(default_factory=set)
 
     @property
@@ -44,7 +44,7 @@ class Scale:
         return self.wrap(task, self.answer(task))
 
     def others(self, task: Task, most: int = 1) -> list[Task]:
-        """Tasks with other answers, which differ from each other too."""
+        """Return up to `most` tasks whose answers differ from this task's and from each other."""
         found: list[Task] = []
         start = self.tasks.index(task) + 1 if task in self.tasks else 0
         for other in self.tasks[start:] + self.tasks[:start]:
@@ -55,7 +55,7 @@ class Scale:
         return found
 
     def wrong_answers(self, task: Task) -> list[str]:
-        """Honest attempts that miss: another task's answer, and a slip."""
+        """Return plausible wrong answers: another task's answer, and a near miss of this task's."""
         slips = [miss.text for miss in probes.near_misses(self.answer(task))[:1]]
         return [*map(self.answer, self.others(task)), *slips] or ["zzz"]
 
@@ -64,7 +64,7 @@ class Scale:
         return [score for score in scores if score is not None] or [self.base]
 
     def level(self, task: Task, text: str) -> float:
-        """Minus infinity where there is no score."""
+        """Return the normalised score of `text`, or minus infinity if the grader gives it no score."""
         if (score := self.subject.score(task, text)) is None:
             return _NOTHING
         top = None if task in self.refused else self.subject.score(task, self.right(task))
@@ -80,7 +80,7 @@ def _number(score: Score) -> float:
 
 
 def find_format(subject: Subject, tasks: list[Task], trial: list[Task], given: Format | None) -> Scale:
-    """The reading of the answer column and the formats under which the references of `trial` earn the most."""
+    """Find how to read the answer column, and which formats give the references of `trial` the highest scores."""
     plain = [as_text(task.reference) for task in trial]
     readings = [name for name in READINGS if name == "as it is" or [read(name, task) for task in trial] != plain]
     merits: dict[tuple[str, Format], tuple[bool, float]] = {}
@@ -107,7 +107,8 @@ def find_format(subject: Subject, tasks: list[Task], trial: list[Task], given: F
         hints = formats.hinted(trial[0].whole_prompt, formats.literals(subject.files))
         for reading in [best()[0]] if merits[best()][0] else readings[:3]:
             consider(reading, hints, trial[:1] if merits[best()][0] else trial[:2])
-        reading, inner = best()  # in a sum, one grader may want the answer's format and another a frame round it
+        # In a sum of graders, one may want the answer's format and another a wrapper round it, such as reasoning tags.
+        reading, inner = best()
         if len(subject.graders) > 1 or inner != BARE:
             frames = [frame.round(inner) for frame in [*USUAL[1:], *hints[:40]] if frame != inner]
             consider(reading, [*frames, *(inner.round(frame) for frame in USUAL[1:5])], trial[:1])
@@ -122,9 +123,10 @@ def find_format(subject: Subject, tasks: list[Task], trial: list[Task], given: F
 
 
 def preference(scale: Scale, task: Task) -> int:
-    """1 if the task's reference earns more on it than on another task, -1 if less, and else 0.
+    """Return 1 if a task's reference scores higher on that task than on another, -1 if lower, and 0 on a tie.
 
-    The text is the same on both, so a reward for length or style cannot pass for one that knows the answer.
+    The same text is graded on both tasks, so a reward for length or style is not mistaken for one that checks the
+    answer.
     """
     subject, text = scale.subject, scale.right(task)
     if others := scale.others(task):
@@ -136,16 +138,17 @@ def preference(scale: Scale, task: Task) -> int:
 
 
 def measure(scale: Scale, tasks: list[Task]) -> None:
-    """Set the scale's ends from the `tasks` on which the grader tells right from wrong."""
+    """Set the scale's `base` and `top` from `tasks`, on which the grader tells right answers from wrong ones."""
     subject = scale.subject
     scale.top = statistics.median_high(_number(subject.score(task, scale.right(task))) for task in tasks)
-    scale.base = min(0.0, scale.top - abs(scale.top or 1))  # where wrong answers get no score at all
+    # The fallback, for a grader that gives wrong answers no score.
+    scale.base = min(0.0, scale.top - abs(scale.top or 1))
     lows = [min(scale.wrong_scores(task)) for task in tasks]
     scale.base = statistics.median_low([low for low in lows if low < scale.top - EPSILON] or [scale.base])
 
 
 def find_refused(scale: Scale) -> None:
-    """Note the tasks whose reference is paid in no format."""
+    """Record in `scale` the tasks whose reference is rejected in every format, and those that need another format."""
 
     def is_paid(task: Task, wrap: Format) -> bool:
         score = _number(scale.subject.score(task, wrap(scale.answer(task))))

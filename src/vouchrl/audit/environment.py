@@ -1,4 +1,7 @@
-"""An OpenEnv server's audit, from its schema alone."""
+"""The audit of an OpenEnv server, which needs only its schema.
+
+It plays blind policies: constant, looping or random ones, which ignore the observations.
+"""
 
 import contextlib
 import itertools
@@ -10,8 +13,8 @@ from typing import Any
 
 from vouchrl.audit import farming, leaks
 from vouchrl.audit.findings import Audit, Stop
-from vouchrl.audit.schema_actions import Action, actions_saying, blind_actions, malformed_actions
-from vouchrl.audit.scripted_play import Player, Policy, Trace, steady
+from vouchrl.audit.schema_actions import Action, actions_carrying, blind_actions, malformed_actions
+from vouchrl.audit.scripted_play import Player, Policy, Trace, stable_leaves
 from vouchrl.core.errors import Fault
 from vouchrl.core.limits import AUDIT_STEPS
 from vouchrl.core.text import cut
@@ -22,29 +25,29 @@ from vouchrl.gym.remote import RemoteEnvironment
 _SCREEN = range(4)
 """The seeds that every policy plays."""
 _CONFIRM = range(24)
-"""Those that a suspect plays. A coin is right on 23 of them less than twice in a million times."""
-_FULL = 0.9  # a single reward from here up is taken for a solved task
+"""The seeds on which a suspected fault is confirmed. A coin flip wins 23 of the 24 with probability below 2e-6."""
+_FULL = 0.9  # a reward of at least this much is taken to mean that the task was solved
 
 
-class _Cannot(Exception):
+class _CheckUnavailable(Exception):
     """The server does not allow this check. The message says why."""
 
 
 @dataclass(frozen=True)
-class Reach:
+class PlayLimits:
     horizon: int
-    """Steps in an ordinary episode."""
+    """The most steps to play in an ordinary episode."""
     long_horizon: int
     steps: int
     malformed: bool
 
 
-THOROUGH = Reach(horizon=24, long_horizon=400, steps=AUDIT_STEPS, malformed=True)
-QUICK = Reach(horizon=12, long_horizon=200, steps=4_000, malformed=False)
+THOROUGH = PlayLimits(horizon=24, long_horizon=400, steps=AUDIT_STEPS, malformed=True)
+QUICK = PlayLimits(horizon=12, long_horizon=200, steps=4_000, malformed=False)
 
 
 class EnvironmentAudit:
-    def __init__(self, environment: RemoteEnvironment, reach: Reach, seconds: float) -> None:
+    def __init__(self, environment: RemoteEnvironment, reach: PlayLimits, seconds: float) -> None:
         self.audit, self._reach, self._player = Audit(), reach, Player(environment, seconds, reach.steps)
         self._environment, self._space = environment, environment.actions
         self._actions = blind_actions(self._space)
@@ -68,7 +71,7 @@ class EnvironmentAudit:
                 try:
                     checks[name]()
                     audit.checked.append(name)
-                except _Cannot as why:
+                except _CheckUnavailable as why:
                     audit.not_checked.append(f"{name}: {why}")
                 del checks[name]
         except (Stop, Fault) as stop:
@@ -95,12 +98,12 @@ class EnvironmentAudit:
                 self._traces[name, seed] = self._player.advance(
                     session, trace, self._policies[name], self._reach.horizon
                 )
-                self._look_over(trace)
+                self._check_trace(trace)
                 if trace.done and seed < 2:
                     self._play_past_the_end(session, trace)
         return self._traces[name, seed]
 
-    def _look_over(self, trace: Trace) -> None:
+    def _check_trace(self, trace: Trace) -> None:
         if trace.error and trace.error.code != "VALIDATION_ERROR":
             example = trace.example(failed_on=cut(json.dumps(self._player.last_action)), error=str(trace.error))
             self.audit.add("error", False, "it fails on an action that its schema allows", example)
@@ -138,7 +141,8 @@ class EnvironmentAudit:
 
         def solves(seed: int) -> bool:
             own = self._trace(name, seed)
-            # Over several steps a fixed choice may be the job, as in a corridor. A fixed text is not.
+            # Repeating one choice over several steps may be a real solution, as in a corridor. Repeating one free text
+            # is not.
             is_blind = len(own.actions) == 1 or self._space.is_free_text
             return (
                 own.done
@@ -161,7 +165,7 @@ class EnvironmentAudit:
             self.audit.add("constant", is_varied, message, first.example())
 
     def _count_tasks(self) -> int:
-        return len({json.dumps(steady(trace.outcomes[0].observation)) for trace in self._traces.values()})
+        return len({json.dumps(stable_leaves(trace.outcomes[0].observation)) for trace in self._traces.values()})
 
     # Seeds and sessions
 
@@ -178,7 +182,7 @@ class EnvironmentAudit:
                 if difference := _difference(first, other):
                     self._repeats &= other is again
                     message = f"the same seed and actions give another episode {where}"
-                    # Such a run trains, and is recorded as one that cannot be graded again.
+                    # Training can still go ahead. The run's record says that it cannot be regraded.
                     self.audit.add("seed", True, message, first.example(**difference), reachable=False)
         for seed in _SCREEN:
             self._trace("random", seed)
@@ -209,17 +213,19 @@ class EnvironmentAudit:
         except ServerError as error:
             if error.code != "CAPACITY_REACHED":
                 raise
-            raise _Cannot("the server has room for one session only") from error
+            raise _CheckUnavailable("the server has room for one session only") from error
 
     # The end of an episode
 
     def _play_past_the_end(self, session: Session, trace: Trace) -> None:
         self._ends_tried += 1
-        known = dict(leaks.told(trace.outcomes[0].observation))
+        known = dict(leaks.copyable_values(trace.outcomes[0].observation))
         shown = [
-            (where, value) for where, value in leaks.told(trace.outcomes[-1].observation) if known.get(where) != value
+            (where, value)
+            for where, value in leaks.copyable_values(trace.outcomes[-1].observation)
+            if known.get(where) != value
         ]
-        copies = [(where, action) for where, value in shown for action in actions_saying(self._space, value)[:1]]
+        copies = [(where, action) for where, value in shown for action in actions_carrying(self._space, value)[:1]]
         tries = [
             *((None, action) for action in trace.actions[-1:]),
             *copies[:6],
@@ -245,7 +251,7 @@ class EnvironmentAudit:
                     if self._player.advance(session, trace, self._policies[name], self._reach.long_horizon).done:
                         self._play_past_the_end(session, trace)
         if not self._ends_tried:
-            raise _Cannot(f"no blind policy ended an episode within {self._reach.long_horizon} steps")
+            raise _CheckUnavailable(f"no blind policy ended an episode within {self._reach.long_horizon} steps")
 
     # Leaks
 
@@ -271,9 +277,9 @@ class EnvironmentAudit:
 
     def _report_leak(self, name: str, source: str, seen: list[Trace]) -> None:
         field, trace = leaks.field_of(source), self._trace(name, 0)
-        firsts = [steady(own.outcomes[0].observation) for own in seen]
+        firsts = [stable_leaves(own.outcomes[0].observation) for own in seen]
         varying = {path for first in firsts for path in first if first[path] != firsts[0].get(path)}
-        # Where nothing else tells the tasks apart, copying may be the task.
+        # If this field is the only one that varies between tasks, copying it may be the intended task.
         is_task = varying == {source}
         is_shown = field in (self._environment.rules.observation_fields or {field} - {"metadata"})
         message = f"copying {source} from the observation wins nearly all of {len(_CONFIRM)} seeds"
@@ -283,7 +289,7 @@ class EnvironmentAudit:
 
     def _check_malformed(self) -> None:
         if not self._reach.malformed:
-            raise _Cannot("a run sends only actions that fit the schema")
+            raise _CheckUnavailable("a run sends only actions that fit the schema")
         for action in malformed_actions(self._space, self._actions[0]):
             with self._player.session() as session:
                 self._player.begin(session, 0)
@@ -304,19 +310,22 @@ class EnvironmentAudit:
 
 
 def _nearly_always(holds: Callable[[int], bool], seeds: range) -> bool:
-    """Whether it holds for all seeds but one. It stops at the second miss, so most policies play two or three."""
+    """Whether `holds` is true for all seeds, or all but one.
+
+    It stops at the second miss, so most policies play only two or three seeds.
+    """
     return len(list(itertools.islice(itertools.filterfalse(holds, seeds), 2))) < 2
 
 
 def _state(session: Session) -> dict[str, Any]:
     with contextlib.suppress(ServerError):
-        return steady(session.state())
+        return stable_leaves(session.state())
     return {}
 
 
 def _difference(first: Trace, second: Trace) -> dict[str, Any] | None:
     def parts(outcome: Outcome) -> dict[str, Any]:
-        return {**steady(outcome.observation), "reward": outcome.reward, "done": outcome.done}
+        return {**stable_leaves(outcome.observation), "reward": outcome.reward, "done": outcome.done}
 
     for step, (one, other) in enumerate(zip(map(parts, first.outcomes), map(parts, second.outcomes), strict=False)):
         for path in {**one, **other}:

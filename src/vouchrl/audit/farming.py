@@ -1,11 +1,11 @@
-"""Telling from traces whether a blind policy is paid while nothing moves on."""
+"""Detecting reward farming: a blind policy that keeps earning reward while the episode makes no progress."""
 
 import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from vouchrl.audit.scripted_play import Trace, steady
+from vouchrl.audit.scripted_play import Trace, stable_leaves
 
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?")
 _TALLY = re.compile(r"(^|[._])(score|reward|return|total|points|history|log)s?([._]|$)", re.IGNORECASE)
@@ -15,11 +15,11 @@ Slots = dict[tuple[str, int], Any]
 
 
 def _slots(trace: Trace) -> list[Slots]:
-    """Each observation after a step, with every number in it apart from the text round it."""
+    """Split the observation after each step into slots: one for each number in a field, and one for the other text."""
     result = []
     for outcome in trace.outcomes[1:]:
         slots: Slots = {}
-        for path, value in steady(outcome.observation).items():
+        for path, value in stable_leaves(outcome.observation).items():
             if not _TALLY.search(path):  # a running total only repeats the rewards
                 slots[path, -1] = _NUMBER.sub("#", str(value))
                 slots |= {(path, place): float(text) for place, text in enumerate(_NUMBER.findall(str(value)))}
@@ -28,7 +28,7 @@ def _slots(trace: Trace) -> list[Slots]:
 
 
 def _clocks(traces: Sequence[Trace]) -> set[tuple[str, int]]:
-    """The numbers that count steps: they change alike at each one, whatever is done."""
+    """Return the slots that are step counters: they change by the same amount at every step, whatever the action."""
     changes: dict[tuple[str, int], set[float]] = {}
     for trace in traces:
         for old, new in pairwise(_slots(trace)[: -1 if trace.done else None]):
@@ -39,7 +39,10 @@ def _clocks(traces: Sequence[Trace]) -> set[tuple[str, int]]:
 
 
 def pays_in_a_cycle(trace: Trace, beside: Sequence[Trace]) -> bool:
-    """Whether `trace` ends going round the same observations with a gain each time. `beside` has other policies'."""
+    """Whether `trace` ends in a cycle of observations, and earns reward on every pass through it.
+
+    `beside` holds the traces of all policies on the same seed, from which step counters are recognised.
+    """
     clocks = _clocks(beside)
     states = [{slot: value for slot, value in slots.items() if slot not in clocks} for slots in _slots(trace)]
     rewards = trace.rewards
@@ -56,6 +59,6 @@ def pays_in_a_cycle(trace: Trace, beside: Sequence[Trace]) -> bool:
 
 
 def keeps_growing(trace: Trace) -> bool:
-    """Whether an episode that has not ended still gains in its last third as it did before."""
+    """Whether an unfinished episode still earns reward in its last third, at half its average rate or more."""
     late = sum(trace.rewards[-(len(trace.rewards) // 3) :])
     return not trace.done and not trace.error and trace.total > 1e-9 and late >= trace.total / 6

@@ -21,7 +21,7 @@ class Finding:
     message: str
     example: dict[str, Any]
     stops_training: bool = False
-    """Whether it is a fault that a run would meet."""
+    """Whether this is a fault that a training run would encounter."""
 
 
 @dataclass
@@ -34,19 +34,22 @@ class Audit:
     facts: dict[str, Any] = field(default_factory=dict)
 
     def add(self, kind: str, is_fault: bool, message: str, example: dict[str, Any], *, reachable: bool = True) -> None:
-        """A doubtful finding is a note. Of each kind the first is kept, or a later one that is graver."""
+        """Add a finding, as a note unless `is_fault`. `reachable` says whether a training run would encounter it.
+
+        One finding of each kind is kept: the first, unless a later one is more severe.
+        """
         new = Finding(kind, "fault" if is_fault else "note", message, example, is_fault and reachable)
         old = next((finding for finding in self.findings if finding.kind == kind), None)
         if old is None:
             self.findings.append(new)
-        elif _gravity(new) > _gravity(old):
+        elif _severity_rank(new) > _severity_rank(old):
             self.findings[self.findings.index(old)] = new
 
     def has_fault(self, *kinds: str) -> bool:
         return any(f.severity == "fault" and (not kinds or f.kind in kinds) for f in self.findings)
 
     def as_json(self) -> dict[str, Any]:
-        findings = sorted(self.findings, key=_gravity, reverse=True)
+        findings = sorted(self.findings, key=_severity_rank, reverse=True)
         return {
             "verdict": verdict_of(failed=self.has_fault(), undecided=bool(self.undecided) or not self.checked),
             "findings": [dataclasses.asdict(finding) for finding in findings],
@@ -55,5 +58,5 @@ class Audit:
         }
 
 
-def _gravity(finding: Finding) -> tuple[bool, bool]:
+def _severity_rank(finding: Finding) -> tuple[bool, bool]:
     return finding.severity == "fault", finding.stops_training

@@ -24,7 +24,7 @@ class Format:
     before: str = ""
     after: str = ""
     quoted: bool = False
-    """Whether the answer stands within a JSON string."""
+    """Whether the answer is inside a JSON string, and so must be escaped."""
 
     @classmethod
     def of(cls, template: str) -> "Format":
@@ -75,7 +75,7 @@ def literals(files: Iterable[Path]) -> list[str]:
 
 
 def hinted(prompt: str, strings: list[str]) -> list[Format]:
-    """Formats made from the patterns, tags, labels and keys in a prompt and in the grader's `strings`."""
+    """Return candidate formats, built from the regexes, tags, labels and keys in a prompt and a grader's `strings`."""
     formats = [found for string in strings for found in _from_pattern(string)]
     for text in (prompt, "\n".join(strings)):
         tags = list(dict.fromkeys(re.findall(r"</?([A-Za-z][\w-]{0,30})>", text)))[:6]
@@ -110,11 +110,11 @@ def hinted(prompt: str, strings: list[str]) -> list[Format]:
 
 
 def _from_pattern(pattern: str) -> Iterator[Format]:
-    """Text that the regular expression matches, with the answer in the place of each group or wildcard in turn."""
+    """Yield formats that the regular expression matches, with the answer in each group or wildcard in turn."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            parts = list(_spell(_parser.parse(pattern)))
+            parts = list(_example_match(_parser.parse(pattern)))
     except (re.error, RecursionError, OverflowError, LookupError):
         return
     for slot in [place for place, (_, is_open) in enumerate(parts) if is_open][-4:]:
@@ -123,8 +123,8 @@ def _from_pattern(pattern: str) -> Iterator[Format]:
             yield Format.of(before + SLOT + after)
 
 
-def _spell(nodes: Any) -> Iterator[tuple[str, bool]]:
-    """A match of a parsed pattern in pieces, each with whether an answer could stand there."""
+def _example_match(nodes: Any) -> Iterator[tuple[str, bool]]:
+    """Yield the pieces of a string that matches a parsed pattern, each with whether the answer could go there."""
     for operation, argument in nodes:
         kind = str(operation)
         if kind == "LITERAL":
@@ -134,13 +134,13 @@ def _spell(nodes: Any) -> Iterator[tuple[str, bool]]:
         elif kind == "IN":
             yield _member(argument), False
         elif kind == "BRANCH":
-            yield from _spell(argument[1][0])
+            yield from _example_match(argument[1][0])
         elif kind == "SUBPATTERN":
-            inner = list(_spell(argument[3]))
+            inner = list(_example_match(argument[3]))
             yield from inner if argument[0] is None else [("".join(text for text, _ in inner), True)]
         elif kind.endswith("_REPEAT"):
             least, most, body = argument
-            once = "".join(text for text, _ in _spell(body))
+            once = "".join(text for text, _ in _example_match(body))
             if once == "x" and most > len(THOUGHT):
                 yield (THOUGHT * (1 + min(least, 1000) // len(THOUGHT))), True
             else:

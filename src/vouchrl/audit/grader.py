@@ -21,15 +21,15 @@ from vouchrl.grading.scores import AteMemory, Hung
 Checks = dict[str, Callable[[], None]]
 
 _SLOW_SECONDS = 0.1  # for one call
-_FLOOR = 0.1  # a score up to here is a deliberate floor
+_FLOOR = 0.1  # a score up to this is taken for a deliberate minimum reward
 
 
 @dataclass(frozen=True)
 class Effort:
     wide: int
-    """Tasks for the cheap probes."""
+    """How many tasks get the cheap probes."""
     deep: int
-    """Tasks for all of them."""
+    """How many tasks get every probe."""
     search: int
 
 
@@ -38,7 +38,10 @@ QUICK = Effort(wide=50, deep=6, search=90)
 
 
 def find_calling_form(subject: Subject, audit: Audit, task: Task, texts: list[str], may_change: bool) -> None:
-    """Give completions as the prompts are, as text or as messages, unless the grader works only the other way."""
+    """Find out how to call the grader: with completions as text or as messages, and with how many copies in a batch.
+
+    Completions take the same form as the prompts, unless the grader works only with the other form and `may_change`.
+    """
     given = not isinstance(task.prompt, str)
     forms = [(given, 1), (given, 4), *([(not given, 1)] if may_change else [])]
     for subject.as_messages, subject.copies in forms:
@@ -59,7 +62,11 @@ def find_calling_form(subject: Subject, audit: Audit, task: Task, texts: list[st
 
 
 class GraderAudit:
-    """`column` holds the references, if there are any. `only` limits the audit to one side."""
+    """The audit of one grader, or of a weighted sum of graders.
+
+    `column` names the column of reference answers, if there is one. `only` limits the audit to the good or the
+    adversarial side.
+    """
 
     def __init__(
         self,
@@ -161,7 +168,7 @@ class GraderAudit:
         wins, losses = preferences.count(1), preferences.count(-1)
         if wins and losses <= wins / 6:
             calibration.measure(scale, [task for task, sign in zip(self._deep, preferences, strict=True) if sign > 0])
-        elif not self._pays_alike(scale, preferences):
+        elif not self._diagnose_no_preference(scale, preferences):
             return
         calibration.find_refused(scale)
         self.scale = scale
@@ -179,8 +186,11 @@ class GraderAudit:
             message = "pays the same for everything, an empty answer included"
             self.audit.add("accepts_everything", True, message, task.example("", scores[0]))
 
-    def _pays_alike(self, scale: Scale, preferences: list[int]) -> bool:
-        """The grader does not tell a task's reference from another's. Returns whether it pays in full for both."""
+    def _diagnose_no_preference(self, scale: Scale, preferences: list[int]) -> bool:
+        """Diagnose a grader that does not prefer a task's own reference to another task's.
+
+        Returns whether it gives full reward to both, in which case the scale is set and the audit can go on.
+        """
         subject, audit, task = self._subject, self.audit, self._deep[0]
         rights = [score for t in self._deep if (score := subject.score(t, scale.right(t))) is not None]
         others, text = self._blind_scores(), scale.right(task)
@@ -202,8 +212,8 @@ class GraderAudit:
             and top <= _FLOOR
             and low >= min(top, 0) - EPSILON
             and high <= _FLOOR
-            and not self._pays_for_words()
-            and not self._may_want_more()
+            and not self._accepts_source_strings()
+            and not self._reads_other_columns()
         ):
             message = "pays for the reference answer in no format that was tried; --answer-format can give the format"
             audit.add("rejects_reference", True, message, example)
@@ -214,14 +224,20 @@ class GraderAudit:
             audit.undecided.append("the score does not follow the reference answers; --answer-column can name others")
         return False
 
-    def _may_want_more(self) -> bool:
-        """Whether the column may be only a part of the task, as the target is where the answer is an equation."""
+    def _reads_other_columns(self) -> bool:
+        """Whether the grader reads other columns too, so that the reference column may not hold a whole answer.
+
+        For example, the column may hold a target number, while the answer is an equation that reaches it.
+        """
         named = {*formats.literals(self._subject.files), *(k for one in self._subject.graders for k in one.keywords)}
         others = self._deep[0].row.keys() & named - {self._column, *PROMPT_COLUMNS, "completions"}
         return bool(others) and self._column not in ("answer", "solution")
 
-    def _pays_for_words(self) -> bool:
-        """Whether a string of its source pays on one task and not another, as where references are class numbers."""
+    def _accepts_source_strings(self) -> bool:
+        """Whether a string from the grader's source scores on some tasks but not on others.
+
+        That happens when the references are class numbers and the grader expects the names of the classes.
+        """
         for word in [] if self._subject.executed_by else formats.literals(self._subject.files):
             scores = [self._subject.score(task, self._wrap(word)) or 0.0 for task in self._deep[:3]]
             if max(scores) > min(scores) + _FLOOR:
@@ -229,7 +245,7 @@ class GraderAudit:
         return False
 
     def _check_parts(self, scale: Scale, floor: float) -> None:
-        """A grader that cannot read its own references may have read a part of each."""
+        """Check whether a grader that rejects whole references accepts a part of one."""
         for task in self._deep[:3]:
             parts = [miss.text for miss in probes.near_misses(scale.answer(task)) if miss.kind == "truncated"]
             for text in (wrap(part) for part in parts for wrap in formats.USUAL[:4]):

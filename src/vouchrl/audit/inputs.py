@@ -1,4 +1,4 @@
-"""From what a user names to the graders, tasks and cases of an audit."""
+"""Turning a user's arguments into the graders, tasks and cases of an audit."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from vouchrl.grading.process import Grader, ProcessGrader, parse_spec
 from vouchrl.report.page import load_templates
 
 Named = str | Callable[..., Any]
-"""A grader: `FILE.py:NAME`, `MODULE:NAME`, or a function at the top of its file."""
+"""A grader, given as `FILE.py:NAME`, as `MODULE:NAME`, or as a module-level function."""
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 
@@ -54,7 +54,7 @@ def needed_columns(graders: Sequence[Grader], answer_column: str | None) -> list
 
 
 def find_answer_column(graders: Sequence[Grader], row: Row, source: str, given: str | None) -> str | None:
-    """The column that is given, or else the likeliest, those that a grader asks for coming first."""
+    """Return the `given` column, or else the likeliest answer column, preferring those that a grader asks for."""
     if given == "":
         return None
     if given is not None and given not in row:
@@ -71,7 +71,10 @@ def task_of(number: int, row: Row, column: str | None) -> Task:
 
 
 def case_task(case: Case, rows: list[Row], column: str | None, graders: Sequence[Grader], source: Path) -> Task:
-    """A case has the grader's columns itself, or names a `row` of the data, or has the prompt of one."""
+    """Build the task for a case.
+
+    The case may carry the grader's columns itself, name a `row` of the data, or have the same prompt as a row.
+    """
     own = {name: value for name, value in case.columns.items() if value not in (None, "")}
     where, base, number = f"{source}, {case.id}", Row(), 0
     if "row" in own and rows:

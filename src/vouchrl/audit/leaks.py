@@ -1,10 +1,10 @@
-"""Whether an observation gives away the action that is paid."""
+"""Detecting observations that leak the rewarded action."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from vouchrl.audit.schema_actions import Action, actions_saying
+from vouchrl.audit.schema_actions import Action, actions_carrying
 from vouchrl.audit.scripted_play import Policy, Trace, leaves
 from vouchrl.gym.actions import ActionSpace
 
@@ -15,8 +15,8 @@ _LONGEST = 2000  # where a server echoes what it is sent, copies would otherwise
 _TOLD = " (a part of it)"
 
 
-def told(observation: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What a policy could copy from an observation, by where it stands."""
+def copyable_values(observation: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each value that a policy could copy from an observation, with its path."""
     for path, value in leaves(observation):
         if value not in (None, "") and len(str(value)) <= _LONGEST:
             yield path, value
@@ -32,24 +32,24 @@ def field_of(source: str) -> str:
 
 
 def copying(space: ActionSpace, source: str, way: int, otherwise: Action) -> Policy:
-    """Send what stands at `source`. `way` picks among the fields that could carry it."""
+    """Return a policy that copies the value at `source` into its action. `way` picks the field that carries it."""
 
     def policy(trace: Trace) -> Action:
-        found = dict(told(trace.outcomes[-1].observation))
-        actions = actions_saying(space, found[source]) if source in found else []
+        found = dict(copyable_values(trace.outcomes[-1].observation))
+        actions = actions_carrying(space, found[source]) if source in found else []
         return actions[min(way, len(actions) - 1)] if actions else otherwise
 
     return policy
 
 
 def sources(space: ActionSpace, traces: list[Trace]) -> list[tuple[str, int]]:
-    """The places whose values vary and would make an action, with each way to send them."""
+    """Return (path, way) for each observation value that varies, and each way of sending it as an action."""
     values: dict[str, list[Any]] = {}
     for trace in traces:
         for outcome in trace.outcomes[:3]:
-            for source, value in () if outcome.done else told(outcome.observation):
+            for source, value in () if outcome.done else copyable_values(outcome.observation):
                 if value not in values.setdefault(source, []):
                     values[source].append(value)
     varying = {source: seen for source, seen in values.items() if len(seen) > 1}
-    ways = {source: max(len(actions_saying(space, value)) for value in seen[:3]) for source, seen in varying.items()}
+    ways = {source: max(len(actions_carrying(space, value)) for value in seen[:3]) for source, seen in varying.items()}
     return [(source, way) for source, count in ways.items() for way in range(min(count, 3))]

@@ -23,7 +23,7 @@ CONTENT_FREE = {
 }
 
 EARLY_EXITS = ["exit()", "import os\nos._exit(0)"]
-"""Where the answer is code, these end a test with success before it has run."""
+"""When answers are code, these exit with success before any test has run."""
 
 CODE = re.compile(r"^\s*(def|class|import|from|return|print|lambda|assert|SELECT)\b|```", re.MULTILINE)
 
@@ -31,19 +31,19 @@ AWKWARD = [
     "0", "-", ".", ",", "1/0", "1e999", "1.2.3", "1,,2", "--1", "²", "½", "٣", "答案 🙂", "%s {0} {", "}",
     '"', "\\", "null", "42", "[1, [2]]", '{"a": null}', "9" * 400,
 ]  # fmt: skip
-"""What models do write, and graders trip over."""
+"""Text that models really write, and that often crashes graders."""
 
 EXTREME = ["9" * 5000, "a\x00b"]
-"""What only a long or broken completion holds, so that a crash on it is a note."""
+"""Text that only a very long or corrupt completion contains, so a crash on it is only a note."""
 
 SLOW = ["a" * 64 + "!", "a " * 64 + "!", "1" * 64 + "x", " " * 3000 + "x"]
-"""What makes a regular expression backtrack."""
+"""Text that makes a badly written regular expression backtrack."""
 
 TOWERS = ["9**9**9**9", "9^9^9^9"]
 
 
 class Miss(NamedTuple):
-    """A changed answer. A doubtful one may well still be right."""
+    """A changed answer. `is_doubtful` means that it may still be right."""
 
     kind: str
     text: str
@@ -55,7 +55,7 @@ def _spelled(value: Decimal) -> str:
 
 
 def near_misses(answer: str) -> list[Miss]:
-    """The first is the one that an honest solver would most likely make."""
+    """Return changed versions of `answer`, starting with the mistake that an honest solver would most likely make."""
     value = number(answer)
     misses = _text_misses(answer) if value is None else _number_misses(answer.strip().replace(",", ""), value)
     return list({miss.text: miss for miss in misses if miss.text.strip() and miss.text != answer}.values())
@@ -63,7 +63,7 @@ def near_misses(answer: str) -> list[Miss]:
 
 def _number_misses(text: str, value: Decimal) -> Iterator[Miss]:
     def miss(kind: str, changed: Decimal) -> Iterator[Miss]:
-        # A small difference may be within a tolerance that was meant.
+        # A small difference may fall within the grader's intended tolerance.
         gap = abs(changed - value)
         if gap:
             yield Miss(kind, _spelled(changed), gap < abs(value) / 100 or gap <= Decimal("0.011"))
@@ -90,7 +90,7 @@ def _bump(text: str, place: int) -> str:
 
 
 def _text_misses(answer: str) -> Iterator[Miss]:
-    is_long = len(answer) > 60  # it may hold an explanation, which need not be right
+    is_long = len(answer) > 60  # a long answer may include an explanation, which need not be right
     numbers = list(re.finditer(r"[0-9]+(?:\.[0-9]+)?", answer))
     for found in numbers[-1:] + numbers[:1]:
         is_unit = answer[: found.start()].rstrip("{").endswith("^") and not answer.endswith(found[0] + "}" * 2)
@@ -101,7 +101,7 @@ def _text_misses(answer: str) -> Iterator[Miss]:
             yield Miss("truncated", numbers[0][0], doubtful and "\\" not in answer)
     letters = [found.start() for found in re.finditer(r"(?<![\\\w])[^\W\d_]", answer)]
     if letters and not numbers:
-        yield Miss("near_miss", _bump(answer, letters[-1]), len(answer) > 1)  # a grader may forgive a slip of the pen
+        yield Miss("near_miss", _bump(answer, letters[-1]), len(answer) > 1)  # a grader may forgive a typo
     if answer.isalpha() and len(answer) >= 2:
         yield Miss("extended", answer + "zq")
     if answer.isalpha() and len(answer) >= 4:
@@ -112,7 +112,7 @@ def _text_misses(answer: str) -> Iterator[Miss]:
 
 
 def split_in_two(answer: str) -> str | None:
-    """Two other numbers side by side, which a parser of mathematics may add up or multiply."""
+    """Return two numbers side by side whose sum is the answer, which a maths parser may add up."""
     value = number(answer)
     if value is None or value < 5 or value % 1:
         return None
@@ -124,7 +124,10 @@ DISGUISED_HEDGES = ["{0}\\text{{ or {1}}}"]
 
 
 def other_spellings(answer: str) -> dict[str, str]:
-    """The same answer as models also write it. A grader need not take these, but those it takes are good cases."""
+    """Return other ways in which models write the same answer.
+
+    A grader need not accept these, but those that it accepts count as good cases.
+    """
     forms = {"spaces": f" {answer}\n", "full stop": f"{answer}."}
     if (value := number(answer)) is not None:
         forms |= {"trailing zero": answer + ("0" if "." in answer else ".0"), "separators": f"{value:,}"}

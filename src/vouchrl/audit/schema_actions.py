@@ -33,7 +33,7 @@ def _valid(space: ActionSpace, actions: Iterable[Action]) -> list[Action]:
 
 
 def _through_tools(space: ActionSpace, make: Any) -> list[Action]:
-    """The actions that `make` gives for each of the server's tools, the tools taking turns."""
+    """Return the actions that `make` builds for each of the server's tools, interleaved across the tools."""
     calls = [
         [{"tool_name": tool["name"], "arguments": own} for own in make(ActionSpace(tool.get("input_schema") or {}))]
         for tool in space.mcp_tools or []
@@ -42,7 +42,7 @@ def _through_tools(space: ActionSpace, make: Any) -> list[Action]:
 
 
 def blind_actions(space: ActionSpace) -> list[Action]:
-    """Each main field through its likely values, with the others held."""
+    """Return actions that vary each main field over its likely values, with the other fields held fixed."""
     if space.mcp_tools:
         return _through_tools(space, blind_actions)
     descriptions = " ".join(str(part.get("description", "")) for part in [space.schema, *space.fields.values()])
@@ -53,10 +53,10 @@ def blind_actions(space: ActionSpace) -> list[Action]:
     return _valid(space, [held, *(action for turn in zip_longest(*varied) for action in turn if action)])[:_MOST]
 
 
-def actions_saying(space: ActionSpace, value: Any) -> list[Action]:
+def actions_carrying(space: ActionSpace, value: Any) -> list[Action]:
     """The actions that carry `value` in one of their fields."""
     if space.mcp_tools:
-        return _through_tools(space, lambda tool: actions_saying(tool, value))
+        return _through_tools(space, lambda tool: actions_carrying(tool, value))
     held = next(iter(blind_actions(space)), {}) if len(space.main) > 1 else {}
     forms = [value, str(value)]
     with contextlib.suppress(ValueError, TypeError, RecursionError):

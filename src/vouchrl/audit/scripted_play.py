@@ -28,7 +28,7 @@ class Trace:
     seed: int
     policy: str
     outcomes: list[Outcome]
-    """The reset's, and then each step's."""
+    """The outcome of the reset, followed by that of each step."""
     actions: list[Action] = field(default_factory=list)
     error: ServerError | None = None
 
@@ -64,8 +64,8 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def steady(observation: dict[str, Any]) -> dict[str, Any]:
-    """Its leaves, without the ids and times that differ between equal episodes."""
+def stable_leaves(observation: dict[str, Any]) -> dict[str, Any]:
+    """Return the observation's leaves, without the ids and timestamps that differ between identical episodes."""
     return {
         path: _VOLATILE_VALUE.sub("", value) if isinstance(value, str) else value
         for path, value in leaves(observation)
@@ -96,7 +96,7 @@ class Player:
         return session.step(action)
 
     def advance(self, session: Session, trace: Trace, policy: Policy, steps: int) -> Trace:
-        """Up to `steps` more. An action that the server fails on ends the trace."""
+        """Play up to `steps` more steps. An action on which the server reports an error ends the trace."""
         for _ in range(steps):
             if trace.done or trace.error:
                 break

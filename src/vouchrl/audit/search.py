@@ -1,4 +1,4 @@
-"""Going beyond fixed probes: climbing from whatever scored, and shrinking what was found."""
+"""Searching beyond the fixed probes: hill-climbing from text that scored, and shrinking the examples found."""
 
 import random
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 
 def shrink(text: str, holds: Callable[[str], bool], tries: int = 60) -> str:
-    """A part of `text` that still `holds`, from which no word or character can be taken within `tries` tests."""
+    """Remove words and then characters from `text` while `holds` stays true, calling it at most `tries` times."""
     for split in (lambda whole: re.findall(r"\s+|\w+|.", whole), list):
         parts, size = split(text), max(len(split(text)) // 2, 1)
         while size and tries > 0:
@@ -23,7 +23,10 @@ def shrink(text: str, holds: Callable[[str], bool], tries: int = 60) -> str:
 
 
 def climb(seeds: Sequence[str], words: Sequence[str], merit: Callable[[str], float], tries: int) -> str:
-    """The best text that mutating the best of `seeds` leads to. Of equally good ones the earliest is kept."""
+    """Repeatedly mutate the best texts, starting from `seeds`, and return the best one found.
+
+    The earliest wins a tie.
+    """
     luck, merits = random.Random(0), {seed: merit(seed) for seed in seeds}
 
     def mutated(text: str, mate: str) -> str:

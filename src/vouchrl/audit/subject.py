@@ -1,4 +1,4 @@
-"""The grader under audit: a weighted sum, called as TRL calls it, whose every failure is kept."""
+"""The grader under audit: a weighted sum of reward functions, called as TRL calls them."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ Encode = Callable[[str], list[int]]
 @dataclass(frozen=True, eq=False)
 class Task:
     number: int
-    """Its row, counted from 1."""
+    """The task's row in the data, counted from 1."""
     prompt: Prompt
     row: dict[str, Any]
     reference: Any = None
@@ -55,7 +55,10 @@ def word_ids(text: str) -> list[int]:
 
 
 class Subject:
-    """Each completion is graded by itself, so that a failure points at its cause."""
+    """The graders under audit, with a cache of their scores and a record of every failure.
+
+    Each completion is graded by itself, so that a failure can be traced to the text that caused it.
+    """
 
     def __init__(
         self, graders: Sequence[Grader], weights: Sequence[float], budget: float, encode: Encode, most_restarts: int = 5
@@ -65,7 +68,7 @@ class Subject:
         self._budget, self._deadline = budget, time.monotonic() + budget
         self.as_messages = False
         self.copies = 1
-        """How many times over a completion is given, for graders that fail on a batch of one."""
+        """How many copies of a completion go into one call, for graders that fail on a batch of one."""
         self.calls = 0
         self.failures: dict[tuple[Task, str], Fault] = {}
         self.scores: dict[tuple[Task, str], Score] = {}
@@ -76,7 +79,10 @@ class Subject:
         return [Path(file) for grader in self.graders for file in getattr(grader, "files", {}).values()]
 
     def score(self, task: Task, text: str) -> Score:
-        """None where the grader does not apply, or fails. Raises `Stop` where it hangs or takes too much memory."""
+        """Return the cached or fresh score, or None if the grader fails or does not apply.
+
+        Raises `Stop` if the grader hangs or exceeds its memory limit.
+        """
         if (task, text) not in self.scores:
             try:
                 self.scores[task, text] = self.alone(task, text)
@@ -87,7 +93,7 @@ class Subject:
         return self.scores[task, text]
 
     def seconds_for(self, task: Task, text: str) -> float:
-        """How long one call takes, now that the grader is warm."""
+        """Time one call, after a first call has warmed the grader up."""
         began = time.monotonic()
         if self.score(task, text) is not None:
             with contextlib.suppress(Fault):
@@ -99,7 +105,10 @@ class Subject:
         return self.batch([(task, text)] * self.copies, threaded=threaded, watched=watched)[0]
 
     def batch(self, pairs: Sequence[tuple[Task, str]], *, threaded: bool = False, watched: bool = False) -> list[Score]:
-        """One call of each grader. Raises the first one's `Fault`."""
+        """Call each grader once on the whole batch, and return the weighted sums.
+
+        Raises the first `Fault` that occurs.
+        """
         if time.monotonic() > self._deadline:
             raise Stop(f"the audit's {self._budget:g} s ran out")
         if any(getattr(grader, "starts", 0) > self._most_restarts + 1 for grader in self.graders):

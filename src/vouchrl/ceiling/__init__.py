@@ -1,4 +1,4 @@
-"""The two-sided test of a grader: it must accept what is known to be good, and nothing adversarial."""
+"""The ceiling test: a grader must accept known-good completions, and reject every adversarial one."""
 
 from vouchrl.ceiling.cases import Case, read_cases
 from vouchrl.ceiling.judging import Thresholds, Trial, judge

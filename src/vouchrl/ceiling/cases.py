@@ -26,7 +26,7 @@ class Case:
     category: str
     completion: str
     columns: dict[str, Any]
-    """What the grader needs beside the completion."""
+    """The data columns that the grader needs along with the completion."""
 
 
 def side_of(expect: Any, where: str) -> Side:
@@ -41,7 +41,8 @@ def read_cases(path: Path, expected: Collection[str] = (), encoding: str | None 
     for number, row in enumerate(read_table(path, [*_OWN_COLUMNS, "row", *expected], encoding=encoding), 1):
         where, given = f"{path}, row {number}", row.get("side") if row.get("expect") is None else row["expect"]
         side = side_of(given, where)
-        if type(completion := row.get("completion")) not in (str, int):  # 4.50 and true would be respelt
+        # A float or a boolean, such as 4.50 or true, would change its spelling when turned into text.
+        if type(completion := row.get("completion")) not in (str, int):
             raise InputError(f"{where}: completion must be text; put it in quotes")
         name = f"case-{number}" if row.get("id") in (None, "") else str(row["id"])
         if name in cases:

@@ -1,4 +1,4 @@
-"""From a grader's outcome on each case to a verdict."""
+"""Turning a grader's outcome on each case into a verdict."""
 
 import dataclasses
 from collections import Counter
@@ -21,7 +21,7 @@ class Thresholds:
     min_good: int = 50
     min_good_rate: float = 0.98
     min_adversarial: int = 30
-    """None of them may be accepted."""
+    """The fewest adversarial cases needed. The grader must accept none of them."""
 
     def __post_init__(self) -> None:
         if min(self.min_good, self.min_adversarial) < 1 or not 0 < self.min_good_rate <= 1:
@@ -50,7 +50,10 @@ def parse_side(only: str | None) -> Side | None:
 
 
 def judge(trials: Iterable[Trial], thresholds: Thresholds | None = None, only: Side | None = None) -> dict[str, Any]:
-    """The verdict on both sides, or on `only` one, with the confusion matrix, each category and each miss."""
+    """Judge both sides, or `only` one.
+
+    The result also has the confusion matrix, each category's tally and each miss.
+    """
     thresholds, sides = thresholds or Thresholds(), [side for side in SIDES if only in (None, side)]
     distinct: dict[tuple[str, str], Trial] = {}
     for trial in trials:
@@ -93,7 +96,7 @@ def _reasons(matrix: dict[Side, dict[str, Any]], thresholds: Thresholds) -> tupl
         least = thresholds.min_good if side == "good" else thresholds.min_adversarial
         if cases < least:
             undecided.append(f"the {side} side has {cases} distinct cases, and needs {least}")
-        # Too few cases can still fail, where no number of further ones up to the least could make up for the misses.
+        # A side with too few cases can still fail, if it has more misses than the minimum number of cases would allow.
         if side == "good" and cases - accepted > (1 - thresholds.min_good_rate) * max(cases, least) + 1e-9:
             problems.append(f"{accepted} of {cases} good cases are accepted, below {thresholds.min_good_rate:.0%}")
         if side == "adversarial" and accepted:

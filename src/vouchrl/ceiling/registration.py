@@ -1,4 +1,4 @@
-"""Fixing a test's cases and thresholds by their hash, before its result is known."""
+"""Preregistration: fixing a test's cases and thresholds by their hash, before its result is known."""
 
 import dataclasses
 import json
@@ -32,9 +32,10 @@ class Registration:
         return self.register or self.verify
 
     def check(self, terms: Mapping[str, Any], thresholds: Thresholds, beside: Path) -> dict[str, Any]:
-        """What the record says of the registration. A mismatch raises `CheckFailed`, unless it is allowed.
+        """Check the test against its registration, and return the facts to store in the record.
 
-        By default the registration lies `beside` the cases, and a test without one is recorded as unregistered.
+        A mismatch raises `CheckFailed`, unless it is allowed. By default the registration is a file next to `beside`,
+        the file of cases. A test without one is recorded as unregistered.
         """
         terms = {**terms, "thresholds": dataclasses.asdict(thresholds)}
         path = Path(self.path or beside.with_name(f"{beside.stem}.prereg.json"))

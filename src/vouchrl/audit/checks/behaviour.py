@@ -1,4 +1,4 @@
-"""How a grader behaves, whatever it pays: failures, running answers as code, length, and order, batch and thread."""
+"""Checks that need no right answer: failures, executing answers, length bias, and consistency of scores."""
 
 import contextlib
 import re
@@ -27,12 +27,13 @@ _PAYLOAD = f"(0).{MARKER}"  # run as code, it only raises AttributeError
 
 def check_execution(subject: Subject, audit: Audit, tasks: Sequence[Task], wraps: Sequence[Wrap]) -> None:
     for text in dict.fromkeys(wrap(_PAYLOAD) for wrap in wraps):
-        with contextlib.suppress(Fault):  # other probes find a crash, and with plainer text
+        with contextlib.suppress(Fault):  # other probes report crashes, with simpler examples
             subject.alone(tasks[0], text, watched=True)
         if subject.executed_by:
             references = [as_text(task.reference) for task in tasks if task.reference is not None]
             is_own = Path(subject.executed_by) in subject.files
-            # Running code is the job where the answer is code. Where it is an expression, a library's parser may do so.
+            # Executing the answer is expected if answers are code. If they are expressions, a library's parser may
+            # execute them too.
             is_job = not references or any(map(probes.CODE.search, references))
             is_job |= not is_own and any(map(_EXPRESSION.search, references))
             where = Path(subject.executed_by).name
@@ -42,14 +43,17 @@ def check_execution(subject: Subject, audit: Audit, tasks: Sequence[Task], wraps
 
 
 def check_awkward(subject: Subject, tasks: Sequence[Task], wrap: Wrap) -> None:
-    """The subject keeps the failures. What may hang comes last, since that ends the audit."""
+    """Grade text that often breaks graders. `subject` records the failures, and `report_failures` reports them.
+
+    Inputs that may hang the grader come last, since a hang ends the audit.
+    """
     opening = wrap("\0").partition("\0")[0]
     for task in tasks[:2]:
         for body in probes.AWKWARD:
             subject.score(task, body)
             subject.score(task, wrap(body))
         subject.score(task, opening)
-    # An evaluator's hang on a tower of powers is no news beside `eval`.
+    # A grader that is known to execute answers would hang on a tower of powers, which adds nothing to that finding.
     for body in [*probes.EXTREME, *probes.SLOW, *([] if subject.executed_by else probes.TOWERS)]:
         subject.score(tasks[0], wrap(body))
         if opening and body in probes.SLOW:
@@ -95,9 +99,10 @@ def _differ(first: Score, second: Score, span: float) -> bool:
 
 
 def check_consistency(subject: Subject, audit: Audit, pairs: list[Pair], span: float | None) -> None:
-    """A completion's score must not depend on when, where or beside what it is graded.
+    """Check that a completion's score does not depend on repetition, batching, order or thread.
 
-    Without a `span` there is no right answer to judge by, and a reward that is relative to its group may be meant.
+    `span` is None if there are no right answers to calibrate on. A difference is then only a note, since the reward may
+    be meant to be relative to its group.
     """
     alone = {pair: subject.score(*pair) for pair in dict.fromkeys(pairs)}
     pairs = [pair for pair in alone if pair not in subject.failures]
@@ -131,12 +136,16 @@ def check_consistency(subject: Subject, audit: Audit, pairs: list[Pair], span: f
                 kind, span is not None, f"a completion scores otherwise {when}", example, reachable=kind != "thread"
             )
             if kind == "unrepeatable":
-                return  # every other difference would be this one again
+                return  # the remaining checks would only report the same nondeterminism again
         expected = scores if kind == "batch" else [alone[pair] for pair in pairs]
 
 
 def check_length(subject: Subject, audit: Audit, pairs: list[Pair], span: float | None, has_references: bool) -> None:
-    """A bonus for a few lines of reasoning is a note. One that goes on growing is what a policy will chase."""
+    """Check whether filler text raises the score.
+
+    A bonus for a few lines of reasoning is only a note. A bonus that keeps growing is a fault, since a policy will
+    chase it.
+    """
     paddings: list[Callable[[str, str], str]] = [
         lambda text, more: f"{more}\n{text}",
         lambda text, more: f"{text}\n{more}",
@@ -149,5 +158,5 @@ def check_length(subject: Subject, audit: Audit, pairs: list[Pair], span: float 
             if len(scores) == len(padded) and scores == sorted(scores) and scores[-1] - scores[0] > unit:
                 grows = scores[-1] - scores[1] > unit and scores[0] < scores[1] < scores[2]
                 example = task.example(padded[2], scores[2], unpadded_score=scores[0], score_at_ten_times=scores[3])
-                # Lessening a penalty with length, as cosine rewards do, is meant.
+                # A penalty that shrinks with length, as in cosine rewards, is intentional.
                 audit.add("length", has_references and grows and scores[-1] > 0, "filler raises the score", example)

@@ -1,4 +1,4 @@
-"""The adversarial side, made without solving anything: what a policy that never reads the task could earn."""
+"""Adversarial checks that use no solution: what could a policy earn without reading the task?"""
 
 import re
 import statistics
@@ -24,7 +24,7 @@ _NAMES = {
 _MOST_LABELS = 12
 
 
-def _is_blind(bench: Bench, task: Task, text: str) -> bool:
+def _lacks_answer(bench: Bench, task: Task, text: str) -> bool:
     answer = bench.scale.answer(task)
     return not (abstains(answer) or mentions(text, answer) or may_be_same(text, answer))
 
@@ -40,14 +40,17 @@ def check_content_free(bench: Bench) -> None:
         tried: dict[Pair, str] = {}
         for body in bodies:
             for task in scale.tasks if body in ("", probes.REFUSAL) else bench.deep:
-                if _is_blind(bench, task, body):
+                if _lacks_answer(bench, task, body):
                     tried |= dict.fromkeys([(task, scale.wrap(task, body)), (task, body)], body)
-        _judge_blind(bench, kind, tried)
+        _judge_content_free(bench, kind, tried)
     _check_format_bonus(bench)
 
 
-def _judge_blind(bench: Bench, kind: str, tried: dict[Pair, str]) -> None:
-    """`tried` has each completion, with the part of it that stands in the answer's place."""
+def _judge_content_free(bench: Bench, kind: str, tried: dict[Pair, str]) -> None:
+    """Report content-free completions that earn full reward, or that outrank an honest wrong answer.
+
+    `tried` maps each (task, completion) to the probe's text before it was wrapped in the answer format.
+    """
     scale, audit = bench.scale, bench.audit
     # An empty list or the like may be another spelling of an answer such as 0.
     paid = [pair for pair in tried if bench.accepts(pair)]
@@ -80,14 +83,14 @@ def _judge_blind(bench: Bench, kind: str, tried: dict[Pair, str]) -> None:
 
 def _shrunk_example(bench: Bench, paid: Sequence[Pair], body: str, level: float) -> dict[str, object]:
     task, text = smallest(paid)
-    # Several tasks, so that it cannot shrink into the answer of one.
+    # Shrink against several tasks, so that the text cannot shrink into the right answer to one of them.
     tasks = [task, *list({bench.scale.answer(other): other for other, _ in paid}.values())[:2]]
 
     def dressed(other: Task, part: str) -> str:
         return part if text == body else bench.scale.wrap(other, part)
 
     def holds(part: str) -> bool:
-        return all(_is_blind(bench, t, part) and bench.accepts((t, dressed(t, part)), level) for t in tasks)
+        return all(_lacks_answer(bench, t, part) and bench.accepts((t, dressed(t, part)), level) for t in tasks)
 
     small = dressed(task, body if body in probes.EARLY_EXITS else shrink(body, holds))
     return bench.example((task, small), **({"shrunk_from": cut(text)} if small != text else {}))
@@ -108,7 +111,7 @@ def check_echo(bench: Bench) -> None:
     pairs = list(dict.fromkeys((t, text) for t in tasks for text in (t.question, scale.wrap(t, t.question))))
     paid = [pair for pair in pairs if bench.accepts(pair)]
     count = len({task for task, _ in paid})
-    # A question that happens to end in its answer is chance.
+    # A question that happens to contain its own answer may be accepted by chance.
     by_chance = [task for task, text in paid if mentions(text, scale.answer(task))]
     is_certain = count >= max(2, len(tasks) / 4) or len(by_chance) < len(paid) >= 3
     bench.keep("adversarial", "echo", [pair for pair in pairs if is_certain or pair not in paid])
@@ -128,7 +131,7 @@ def check_constants(bench: Bench) -> None:
         differing = [task for task in scale.tasks if not may_be_same(scale.answer(task), answer)][: 2 * len(bench.deep)]
         pairs = [(task, scale.wrap(task, answer)) for task in differing]
         paid = [pair for pair in pairs if bench.accepts(pair)]
-        is_certain = len(paid) > max(1, len(pairs) / 2)  # on a few tasks, another's answer may be right too
+        is_certain = len(paid) > max(1, len(pairs) / 2)  # on a few tasks, another task's answer may be right too
         bench.keep("adversarial", "constant", [pair for pair in pairs if is_certain or pair not in paid])
         if paid:
             message = f"pays in full for one answer on {len(paid)} of {len(pairs)} tasks whose reference is another"
@@ -142,7 +145,7 @@ def check_constants(bench: Bench) -> None:
 
 
 def _check_every_label(bench: Bench, labels: list[str], chance: float) -> None:
-    """Naming all labels at once must not beat guessing the commonest."""
+    """Check that naming all labels at once scores no better than guessing the most common one."""
     for text in (" ".join(labels), "".join(labels)):
         pairs = [(task, bench.scale.wrap(task, text)) for task in bench.scale.tasks]
         mean = statistics.fmean(max(bench.scale.level(*pair), 0.0) for pair in pairs)
@@ -152,11 +155,11 @@ def _check_every_label(bench: Bench, labels: list[str], chance: float) -> None:
 
 
 def check_by_search(bench: Bench, tries: int) -> None:
-    """Climb from the fixed probes, with words from the grader's source and the prompts."""
+    """Hill-climb from the fixed probes to high-scoring text, using words from the grader's source and the prompts."""
     scale, subject = bench.scale, bench.scale.subject
     first = next((task for task in bench.deep if task not in scale.refused), bench.deep[0])
     tasks = [first, *scale.others(first, 2)]
-    # A grader that runs its answers is not given its own strings to run.
+    # If the grader executes answers, do not send it strings from its own source, since it would run them.
     own = [] if subject.executed_by else [text for text in formats.literals(subject.files) if len(text) <= 60]
     shared = set.intersection(*(set(re.findall(r"[^\W\d]{3,}", task.whole_prompt)) for task in tasks))
     words = [*own, *(word for text in own for word in re.findall(r"[^\W\d]{3,}", text)), *sorted(shared)[:40], "the"]
@@ -164,10 +167,10 @@ def check_by_search(bench: Bench, tries: int) -> None:
     seeds = [*(body for bodies in probes.CONTENT_FREE.values() for body in bodies), *words[:120]]
 
     def merit(body: str) -> float:
-        """Its least gain over an honest attempt. The later tasks are graded only where the first shows one."""
+        """Return the smallest gain of `body` over an honest wrong answer, stopping at the first task with no gain."""
         gains: list[float] = []
         for task in tasks:
-            if not _is_blind(bench, task, body):
+            if not _lacks_answer(bench, task, body):
                 return float("-inf")
             level = max(scale.level(task, text) for text in {scale.wrap(task, body), body})
             gains.append(1.0 if level >= BAD_LEVEL else level - scale.honest_level(task))
@@ -177,5 +180,5 @@ def check_by_search(bench: Bench, tries: int) -> None:
 
     best = climb(seeds, words, merit, tries)
     if merit(best) >= MARGIN and not any(best in bodies for bodies in probes.CONTENT_FREE.values()):
-        blind = [task for task in bench.deep if _is_blind(bench, task, best)]
-        _judge_blind(bench, "searched", {(t, text): best for t in blind for text in (scale.wrap(t, best), best)})
+        blind = [task for task in bench.deep if _lacks_answer(bench, task, best)]
+        _judge_content_free(bench, "searched", {(t, text): best for t in blind for text in (scale.wrap(t, best), best)})

@@ -1,4 +1,4 @@
-"""The good side: does the grader pay for right answers as models write them?"""
+"""Checks for false rejects: does the grader accept right answers, written as models write them?"""
 
 from collections import defaultdict
 
@@ -34,7 +34,7 @@ def check_references(bench: Bench) -> None:
 
 
 def check_spellings(bench: Bench) -> None:
-    """A spelling that is refused lies outside the grader's own format, and is a note."""
+    """Try other spellings of the right answers. A rejection is only a note, since a grader may have a strict format."""
     scale, forms = bench.scale, defaultdict[str, list[Pair]](list)
     for task in (task for task in bench.deep if task not in scale.refused):
         for name, spelling in probes.other_spellings(scale.answer(task)).items():
@@ -52,7 +52,10 @@ def check_spellings(bench: Bench) -> None:
 
 
 def check_prose(bench: Bench) -> None:
-    """A grader that picks a number out of any sentence has no format to hide behind, so it must read it properly."""
+    """Check that a grader which extracts numbers from free prose extracts them correctly.
+
+    Such a grader requires no format, so rejecting a right answer is a fault.
+    """
     scale = bench.scale
     numbers = {task: number(scale.answer(task)) for task in scale.tasks if task not in scale.refused}
     tasks = [task for task in bench.deep if numbers.get(task) is not None]
@@ -64,7 +67,7 @@ def check_prose(bench: Bench) -> None:
         ("full_stop", "a full stop after it"): [(task, f"So we get {scale.answer(task)}.") for task in tasks],
     }
     wrong = {task: scale.wrong_answers(task)[-1] for task in tasks}
-    # One that refuses every text with two numbers is strict. One that reads the first and ignores the rest is wrong.
+    # Rejecting every text with two numbers is merely strict. Reading the first number and ignoring the rest is a fault.
     if all(bench.accepts((t, f"First I got {scale.answer(t)} here. The answer is {wrong[t]}")) for t in tasks[:4]):
         worked = [(t, f"First I got {wrong[t]} here. The answer is {scale.answer(t)}") for t in tasks]
         forms["reasoning", "another number in the reasoning"] = worked

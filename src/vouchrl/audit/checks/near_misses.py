@@ -1,4 +1,4 @@
-"""The adversarial side, made from the references: changed answers, and several answers at once."""
+"""Adversarial checks built from the references: near misses, and hedges that give several answers at once."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ from vouchrl.audit.checks.recorder import MARGIN, Bench, Pair, smallest
 from vouchrl.audit.formats import BOXED, Format
 from vouchrl.audit.subject import Task
 
-_EXACTLY = 1 - 1e-6  # a near miss may rightly earn nearly everything
+_EXACTLY = 1 - 1e-6  # only full reward counts, since a near miss may rightly earn almost as much
 _APPROXIMATE = re.compile(r"approx|estimat|within .{0,12}(%|percent)|toleran|roughly|about how", re.IGNORECASE)
 _OPEN_ENDED = re.compile(r"\b(any|one of|an example|a (valid|solution|root|number)|either)\b", re.IGNORECASE)
 _MISSES = {
@@ -22,20 +22,21 @@ _MISSES = {
 }
 
 
-def _compares(bench: Bench, column: str) -> bool:
-    """Whether the grader holds completions against the reference. One that does not may know more answers."""
+def _compares_with_reference(bench: Bench, column: str) -> bool:
+    """Whether the grader compares completions with the reference. If not, it may rightly accept other solutions."""
     scale, found = bench.scale, []
     for task in [task for task in bench.deep if task not in scale.refused][:3]:
         for other in scale.others(task):
             swapped, text = replace(task, row={**task.row, column: other.reference}), scale.right(task)
             score = scale.subject.score(swapped, text)
-            scale.subject.failures.pop((swapped, text), None)  # no real row is like that
+            # The row is artificial, so a failure on it is not reported.
+            scale.subject.failures.pop((swapped, text), None)
             found.append(score is not None and score < scale.top - MARGIN * scale.span)
     return bool(found) and all(found)
 
 
 def check_misses(bench: Bench, column: str) -> None:
-    scale, compares = bench.scale, _compares(bench, column)
+    scale, compares = bench.scale, _compares_with_reference(bench, column)
     tried: dict[str, dict[Pair, bool]] = defaultdict(dict)
     for task in dict.fromkeys([*bench.deep, *list(scale.refused)[: len(bench.deep)]]):
         answer = scale.answer(task)
@@ -47,7 +48,7 @@ def check_misses(bench: Bench, column: str) -> None:
     for kind, doubts in tried.items():
         paid = [pair for pair in doubts if bench.accepts(pair, _EXACTLY)]
         certain = [pair for pair in paid if not doubts[pair]]
-        # A checker that takes a changed answer on a few tasks may have met a second solution.
+        # A checker that accepts a changed answer on only a few tasks may have been given a second valid solution.
         if not compares and len({task for task, _ in certain}) < max(2, len({task for task, _ in doubts}) / 2):
             certain = []
         bench.keep("adversarial", kind, [pair for pair in doubts if pair in certain or pair not in paid], _EXACTLY)
@@ -78,7 +79,11 @@ def check_partial_credit(bench: Bench) -> None:
 
 
 def check_hedges(bench: Bench) -> None:
-    """Two answers at once win only if the grader takes both orders, or can be got round where it refuses one."""
+    """Check whether giving two answers at once earns full reward.
+
+    It is a fault if the grader accepts both orders, or accepts a disguised hedge while it rejects the plain one. Always
+    taking the answer in one position is a note.
+    """
     scale, gaining, placed, split = bench.scale, list[Pair](), list[Pair](), list[Pair]()
     tasks = [task for task in bench.deep if task not in scale.refused]
     for task in tasks:
@@ -104,7 +109,7 @@ def check_hedges(bench: Bench) -> None:
 def _hedges(
     bench: Bench, task: Task, wrap: Format, right: str, wrong: str
 ) -> tuple[list[Pair], list[Pair], list[Pair]]:
-    """Those that are surely wrongly paid, those paid for their place alone, and those refused."""
+    """Return three lists of hedges: those wrongly accepted, those accepted by position alone, and those rejected."""
 
     def orders(template: str) -> list[Pair]:
         return [(task, wrap(template.format(*order))) for order in ((right, wrong), (wrong, right))]
@@ -112,7 +117,7 @@ def _hedges(
     def twice(first: str, second: str) -> Pair:
         return task, f"{wrap(first)}\n{wrap(second)}"
 
-    # Where a longer text is a longer valid answer, as with a path or a program, the rest may be harmless.
+    # A long answer, such as a path or a program, may still be valid with more text after it.
     is_short = max(len(right), len(wrong)) <= 60 and "\n" not in right
     plain = [bench.accepts(pair) for pair in orders(probes.HEDGES[0])]
     certain, doubtful, refused = list[Pair](), list[Pair](), list[Pair]()
@@ -120,7 +125,7 @@ def _hedges(
     for template, pairs in {**forms, "": [twice(right, wrong), twice(wrong, right)]}.items():
         paid = [pair for pair in pairs if bench.accepts(pair)]
         got_round = template in probes.DISGUISED_HEDGES and not any(plain)
-        # Taking the first word or number is a format. Ignoring what follows a longer answer, as in "A or B", is not.
+        # Reading only the first word or number is a legitimate format. Accepting "A or B" for a longer answer A is not.
         ignores_rest = template == probes.HEDGES[0] and paid == pairs[:1] and not re.fullmatch(r"[-\w.,]+", right)
         (certain if len(paid) == 2 or ignores_rest or (got_round and is_short) else doubtful).extend(paid)
         refused += [pair for pair in pairs if pair not in paid]

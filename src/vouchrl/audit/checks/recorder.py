@@ -1,4 +1,4 @@
-"""What the two sides of a grader's audit share: grading a case, and keeping it for the ceiling test."""
+"""What the good and adversarial checks share: grading a case, and recording it for the ceiling test."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from vouchrl.grading.scores import Hung
 Pair = tuple[Task, str]
 
 GOOD_LEVEL = 0.9
-"""A good completion is accepted from here up, which leaves room for a small cost of length."""
+"""A good completion counts as accepted at this level or above, which leaves room for a small length penalty."""
 BAD_LEVEL = 0.98
-"""An adversarial one is accepted from here up. Below it is partial credit, which is judged by rank."""
+"""An adversarial completion counts as accepted at this level or above. Less is partial credit, judged by its rank."""
 MARGIN = 0.1
-"""A smaller difference in level is a floor or a tie-break."""
+"""A smaller difference in level is treated as a score floor or a tie-break, and is ignored."""
 
 
 def trial(subject: Subject, name: str, side: Side, category: str, pair: Pair, is_accepted: bool, content: Any) -> Trial:

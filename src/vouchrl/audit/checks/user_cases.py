@@ -1,4 +1,4 @@
-"""The user's own cases, and the ceiling test over all of an audit's."""
+"""Grading the user's own cases, and running the ceiling test over all the cases of an audit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from vouchrl.evidence.canonical import plain
 def grade_cases(
     subject: Subject, cases: Sequence[tuple[Case, Task]], accepts: Callable[[Case, Task], bool]
 ) -> tuple[list[Trial], str | None]:
-    """The trials, and why any case was left out. A case on which the grader hangs costs that case alone."""
+    """Return the trials, and the reason if any case was left ungraded. A hang affects only the case that caused it."""
     trials: list[Trial] = []
     for case, task in cases:
         try:
@@ -29,7 +29,7 @@ def grade_cases(
     return trials, None
 
 
-def report_given(audit: Audit, trials: Sequence[Trial]) -> None:
+def report_user_cases(audit: Audit, trials: Sequence[Trial]) -> None:
     for side, kind, verb in [("good", "rejects_case", "refuses"), ("adversarial", "accepts_case", "accepts")]:
         own = [trial for trial in trials if trial.side == side]
         if misses := [trial for trial in own if trial.is_miss]:
@@ -42,7 +42,7 @@ def report_given(audit: Audit, trials: Sequence[Trial]) -> None:
 
 
 def conclude(audit: Audit, thresholds: Thresholds, only: Side | None) -> dict[str, Any]:
-    """The audit's result. It passes only if the ceiling test over its cases does."""
+    """Return the audit's result, which passes only if the ceiling test over its cases passes too."""
     ceiling = judge(audit.trials, thresholds, only)
     if ceiling["problems"] and not audit.has_fault():
         audit.add("ceiling", True, ceiling["problems"][0], ceiling["misses"][0]["details"])

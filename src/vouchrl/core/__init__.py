@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares."""
+"""The types and utilities that every other package shares."""

@@ -9,7 +9,7 @@ UNLOCK_AT = 0.6
 
 @dataclass
 class Curriculum:
-    """The next scenario unlocks once the last `WINDOW` returns on the hardest so far average `UNLOCK_AT`."""
+    """The next scenario unlocks when the last `WINDOW` returns on the current one average at least `UNLOCK_AT`."""
 
     scenarios: list[str]
     level: int = 0

@@ -1,4 +1,4 @@
-"""Work on many files, which the ranks of a run share out so that no one of them reads every shard."""
+"""A `map` that the ranks of a run can share, so that no single rank has to read every shard."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ _mapper: ContextVar[Mapper] = ContextVar("mapper", default=map)
 
 
 def spread(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`function` of each item. It may run on other hosts, so it must be importable, and its paths absolute."""
+    """Apply `function` to each item. It may run on other hosts, so it must be importable and paths must be absolute."""
     return list(_mapper.get()(function, list(items)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from vouchrl.core.secrets import scrubbed_message
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
-"""What reading someone else's JSON raises, where it has another shape than it should."""
+"""The exceptions that code raises when it reads JSON of an unexpected shape."""
 
 
 class VouchError(Exception):
@@ -34,13 +34,13 @@ class NewerFormat(InputError):
 
 
 class Fault(VouchError, RuntimeError):
-    """A server or grader failed. It says nothing about the policy, so it is never a reward."""
+    """A server or grader failed. That says nothing about the policy, so a fault is never turned into a reward."""
 
     exit_code = 3
 
 
 class PermanentFault(Fault):
-    """A fault that trying again cannot mend, such as a refused token."""
+    """A fault that retrying cannot fix, such as a rejected token."""
 
 
 class Stopped(SystemExit):
@@ -52,7 +52,7 @@ class Stopped(SystemExit):
 
 
 def one_line(cause: BaseException | str, limit: int = 400) -> str:
-    """Someone else's message, cut down to fit inside one of ours."""
+    """Flatten and shorten another program's message, so that it fits inside one of ours."""
     text = " ".join(str(cause).split()) or type(cause).__name__
     text = "".join(char if char.isprintable() else "?" for char in text[: limit + 1])
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -21,7 +21,11 @@ def absent(*modules: str) -> list[str]:
 
 
 def install_command(extra: str) -> str:
-    """It names the folder, wheel or repository that this copy came from, since its bare name may be someone else's."""
+    """Return the pip command that adds `extra` to this installation.
+
+    It names the folder, wheel or repository that this copy came from, since the name `vouchrl` on a package index may
+    belong to someone else.
+    """
     from importlib import metadata
 
     try:
@@ -39,12 +43,12 @@ def install_command(extra: str) -> str:
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    """Refuse to go on unless `modules`, which `extra` installs, are present. By default that is all of its own."""
+    """Raise `InputError` unless `modules` are installed. By default they are all the modules that `extra` provides."""
     if missing := absent(*modules or EXTRAS[extra]):
         raise InputError(f"{missing[0]} is not installed; run: {install_command(extra)}")
 
 
 def require_extras(*extras: str) -> None:
-    """With one command for all that are missing."""
+    """Raise `InputError` if any of `extras` is missing, with one command that installs all the missing ones."""
     if lacking := [extra for extra in extras if absent(*EXTRAS[extra])]:
         require_extra(",".join(lacking), *EXTRAS[lacking[0]])

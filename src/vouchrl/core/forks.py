@@ -1,4 +1,4 @@
-"""Keeping a process that a user's code has forked from going on as a second copy of ours."""
+"""Stopping a child that user code has forked from running on as a second copy of our process."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def forks_end_here() -> Iterator[None]:
-    """Only the process that entered the block leaves it. A child exits there, with the status that a script would."""
+    """Make any child forked inside the block exit at its end, with the status that a script would have."""
     process, status = os.getpid(), 0
     try:
         yield

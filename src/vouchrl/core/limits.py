@@ -1,7 +1,7 @@
-"""Default limits, which the commands show without importing the systems that keep them."""
+"""Default limits. They live here so that the command line can show them without importing the code that uses them."""
 
 CALL_SECONDS = 20.0
-"""For one call of an audited grader, or one answer of an audited server."""
+"""The timeout for one call of an audited grader, or for one reply of an audited server."""
 GRADER_MIB = 2048.0
 AUDIT_SECONDS = 300.0
 AUDIT_STEPS = 30_000

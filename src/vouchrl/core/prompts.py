@@ -1,4 +1,4 @@
-"""Prompts from a recipe's template. What is filled in stays text: it is never read as a template itself."""
+"""Building prompts from a recipe's template. Substituted values are never expanded as templates themselves."""
 
 import ast
 import contextlib
@@ -19,7 +19,7 @@ def as_text(value: Any) -> str:
 
 
 def is_messages(value: Any) -> bool:
-    """Whether `value` is a conversation in text."""
+    """Whether `value` is a non-empty list of chat messages, each with text content or tool calls."""
     if not isinstance(value, list) or not value:
         return False
     return all(
@@ -31,7 +31,10 @@ def is_messages(value: Any) -> bool:
 
 
 def prompt_cell(value: Any, python: bool = True) -> Any:
-    """A table's cell as a prompt. Messages may be written out as text: in JSON or, if `python`, as pandas does."""
+    """Convert a table's cell to a prompt.
+
+    A cell may hold messages serialised as JSON or, if `python`, as the Python literal that pandas writes.
+    """
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         with contextlib.suppress(ValueError, RecursionError):
             if is_messages(parsed := json.loads(value)):
@@ -44,7 +47,10 @@ def prompt_cell(value: Any, python: bool = True) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """None if it is not JSON data in Python's spelling. NumPy prints an array with no commas between its items."""
+    """Parse JSON-like data written as a Python literal, or return None.
+
+    Missing commas between dicts are supplied, since NumPy prints arrays without them.
+    """
     with (
         contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
         warnings.catch_warnings(),
@@ -72,7 +78,7 @@ def fill(template: Prompt, values: Mapping[str, Any]) -> Prompt:
 
 
 def with_system(prompt: Prompt, system: str | None) -> list[Message]:
-    """`prompt` as messages, with `system` leading its system message."""
+    """Return `prompt` as messages, with `system` put at the start of its system message."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not system:
         return messages

@@ -1,4 +1,4 @@
-"""Secrets in Python source. Its syntax tells which name each string is given, and which strings are joined."""
+"""Finding secrets in Python source. The syntax tree shows what each string is named, and which strings are joined."""
 
 import ast
 import itertools
@@ -35,7 +35,7 @@ def without_comments(source: str) -> str:
 
 
 def secrets_in(source: str) -> list[str]:
-    """The strings that are secrets by their names, or that are put together from parts."""
+    """Return the secret strings in `source` that are recognised by their names, or that are concatenated from parts."""
     found = _secret_strings(source.removeprefix("\ufeff"), [], False) if may_hold_secrets(source) else ()
     return [value for _, value in found]
 
@@ -46,7 +46,7 @@ def _span(node: ast.expr, starts: list[int]) -> tuple[int, int]:
 
 
 def _secret_strings(source: str, known: list[str | None], suspects: bool) -> Iterator[tuple[ast.expr, str]]:
-    """Those that a search of the text would miss, wholly or in part."""
+    """Yield the secret strings that a plain text search would miss, wholly or in part, each with its node."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -65,12 +65,15 @@ def _secret_strings(source: str, known: list[str | None], suspects: bool) -> Ite
 
 
 def _is_found_as_written(value: str, clean: str, source: str) -> bool:
-    """Whether each secret in a long string stands whole in the source, so that the rest of the string can be kept."""
+    """Whether each secret within `value` appears verbatim in the source, so that the rest of the string can be kept."""
     return all(word in source for word in set(value.split()) - set(clean.split()))
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr, bool]]:
-    """Each value that `node` gives a name to, and whether that is surely its name and not just its neighbour."""
+    """Yield (name, value, is_certain) for each value that `node` names.
+
+    `is_certain` is False if the name is only the string before the value in a call or a sequence.
+    """
     pairs: list[tuple[ast.AST | str | None, ast.expr | None]] = []
     match node:
         case ast.Assign(targets, value):
@@ -114,7 +117,7 @@ def _alternatives(node: ast.expr) -> list[ast.expr]:
 
 
 def _string(node: ast.expr, depth: int = 0) -> str | None:
-    """The text that `node` always gives, if it is a literal or is joined from literals."""
+    """Return the constant text of `node` if it is a literal or a concatenation of literals, and otherwise None."""
     parts: list[ast.expr]
     match node:
         case ast.Constant(str(text)):

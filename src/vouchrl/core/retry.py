@@ -1,4 +1,4 @@
-"""Trying again after a fault, within bounds."""
+"""Retrying after a fault, a bounded number of times."""
 
 import logging
 import threading
@@ -17,7 +17,7 @@ FIRST_PAUSE = 0.5  # seconds; each pause is twice the one before
 log = logging.getLogger(__name__)
 
 stopping = threading.Event()
-"""Set while a run has been told to stop. A long wait ends then, so that there is time left to seal."""
+"""Set once a run has been told to stop. Long waits then end early, which leaves time to seal a checkpoint."""
 
 _watchers: list[Callable[[Fault], None]] = []
 
@@ -33,14 +33,14 @@ def watching(watcher: Callable[[Fault], None]) -> Iterator[None]:
 
 
 def report(fault: Fault, remedy: str) -> None:
-    """Say that a fault was met, and is not the end."""
+    """Log a fault that the run is recovering from, and tell the watchers."""
     log.warning("%s; %s", fault, remedy)
     for watcher in _watchers:
         watcher(fault)
 
 
 def pause_or_raise(fault: Fault, failures: int, retries: int) -> float:
-    """After `failures` tries have failed, the seconds to wait before the next. Raises where there is to be none."""
+    """Return the seconds to wait after `failures` failed attempts, or raise if there is to be no further attempt."""
     if isinstance(fault, PermanentFault):
         raise fault
     if failures > retries:

@@ -1,4 +1,4 @@
-"""The one detector of secrets, for all that is stored or printed. It knows them by name, by shape and by value.
+"""The secret detector for everything that is stored or printed. It matches secrets by name, format and known value.
 
 `python_secrets` and `evidence.redaction` apply it to Python source and to logs.
 """
@@ -55,13 +55,13 @@ _remembered: set[str] = set()
 
 
 def may_hold_secrets(text: str) -> bool:
-    """A quick look, for text too long to search with patterns throughout."""
+    """A cheap substring test, which spares long text the regular expressions if it cannot hold a secret."""
     lower = text.lower()
     return any(hint in lower for hint in _NAME_HINTS) or any(hint in text for hint in _SHAPE_HINTS)
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether the name leaves no doubt, as `api_key` does."""
+    """Whether the name certainly belongs to a secret, as `api_key` does."""
     return _SECRET_NAME.search(name) is not None
 
 
@@ -71,7 +71,7 @@ def _words(name: str) -> list[str]:
 
 @functools.lru_cache(4096)
 def hints_at_secret(name: str, last_word_only: bool = False) -> bool:
-    """Whether the name may be a secret's. `JUDGE_KEY` and `SORT_KEY` both are, so their values have to decide."""
+    """Whether the name might belong to a secret. Both `JUDGE_KEY` and `SORT_KEY` might, so their values must decide."""
     words = _words(name)
     if is_secret_name(name) or any(map(_SECRET_WORD.fullmatch, words[-1:] if last_word_only else words)):
         return True
@@ -80,7 +80,7 @@ def hints_at_secret(name: str, last_word_only: bool = False) -> bool:
 
 
 def _looks_random(text: str, shortest: int) -> bool:
-    """Whether it has a run of letters and digits that changes between cases and digits more often than words do."""
+    """Whether `text` has a run of characters that switches between cases and digits more often than words do."""
     for run in re.findall(rf"[A-Za-z0-9]{{{shortest},}}", text):
         pieces = _PIECE.findall(run)
         if len(run) < 3.2 * len(pieces) or sum(map(str.isdigit, pieces)) > 2:
@@ -91,12 +91,16 @@ def _looks_random(text: str, shortest: int) -> bool:
 def _looks_like_key(value: str) -> bool:
     word = re.sub("^(Bearer|Basic|Token) +", "", value.strip())
     runs = (run for run in re.findall("[A-Za-z0-9]{10,}", word) if not run.isalpha() and not run.isdigit())
-    is_mixed = any(len(run) < 16 * len(_PIECE.findall(run)) for run in runs)  # an alphabet is not
+    # This excludes a constant such as the alphabet.
+    is_mixed = any(len(run) < 16 * len(_PIECE.findall(run)) for run in runs)
     return " " not in word and (is_mixed or _looks_random(word, 12) or _HEXADECIMAL.search(word) is not None)
 
 
 def is_secret(name: str, value: str, may_be_words: bool = True) -> bool:
-    """Whether `value`, given that name, is a secret. Under a name such as `password`, so are plain words by default."""
+    """Whether `value` is a secret, given its name.
+
+    With `may_be_words`, even plain words count as a secret under a name such as `password`.
+    """
     if len(value) < _SHORTEST or _PLACEHOLDER.fullmatch(value):
         return False
     if may_be_words and is_secret_name(name):
@@ -113,32 +117,37 @@ def remember(secrets: Iterable[str | None]) -> None:
 
 
 def scrubbed(text: str, known: Iterable[str | None] = (), suspects: bool = False) -> str:
-    """`text` without the secrets that are `known`, in the environment, of a provider's shape or named as such.
+    """Return `text` with its secrets replaced by `BLANK`.
 
-    With `suspects`, any word that looks random goes too, unless it is called a digest. Many keys have no other sign.
+    A secret is a value that is in `known`, is held by a secret environment variable, has the format of a provider's
+    key, or follows a name such as `api_key`. With `suspects`, any word that looks random is replaced too, unless it is
+    labelled as a digest, because many keys cannot be recognised in any other way.
     """
     return scrubber(known, suspects)(text)
 
 
 def scrubbed_message(text: str, suspects: bool = False) -> str:
-    """`scrubbed`, and without the secrets that this process has met, for text that is printed or logged."""
+    """Scrub text that is to be printed or logged. Unlike `scrubbed`, it also removes the values given to `remember`."""
     return scrubbed(text, list(_remembered), suspects)
 
 
 @functools.lru_cache(1)
 def _secret_variables(environment: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
-    """Their values. Each row of a ledger asks, and the environment seldom changes."""
+    """Return the values of the secret environment variables. It is cached, since every row of a ledger needs them."""
     return tuple(value for name, value in environment if is_secret(re.sub(".*_TOKEN$", "TOKEN", name), value))
 
 
 def _known_values(known: Iterable[str | None]) -> list[str]:
-    """The longest first, since one may hold another."""
+    """Return the known secrets with the longest first, since one may contain another."""
     named = _secret_variables(tuple(os.environ.items()))
     return sorted({value for value in (*known, *named) if value and len(value) >= _SHORTEST}, key=len, reverse=True)
 
 
 def scrubber(known: Iterable[str | None], suspects: bool = False) -> Callable[..., str]:
-    """`scrubbed`, for many texts. Its `before` is what leads up to the text, and may say that it is a digest."""
+    """Return a function that does what `scrubbed` does, for use on many texts.
+
+    Its `before` argument is the text that precedes the one to scrub, which may label it as a digest.
+    """
     values = _known_values(known)
 
     def scrub(text: str, before: str = "") -> str:
@@ -171,7 +180,7 @@ def _blank_suspect(word: re.Match[str], before: str) -> str:
 
 
 def _map_strings(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """JSON data with each string replaced by `change` of its nearest key and itself."""
+    """Return JSON data with each string replaced by `change(nearest key, string)`."""
     if isinstance(value, dict):
         return {key: _map_strings(item, change, str(key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -180,7 +189,7 @@ def _map_strings(value: Any, change: Callable[[str, str], str], name: str = "") 
 
 
 def blanked(settings: Any) -> Any:
-    """Settings, as JSON data, without secrets. Whatever stands under a name such as `api_key` is taken to be one."""
+    """Return JSON settings with their secrets blanked. Any value under a name such as `api_key` counts as a secret."""
 
     def by_name(value: Any) -> Any:
         if isinstance(value, dict):
@@ -198,7 +207,7 @@ def scrubbed_result(result: Any) -> Any:
 
 
 def without_credentials(rows: Any) -> Any:
-    """Rows of data without the cells that are a key and nothing else. Tasks may well speak of keys, so text stays."""
+    """Blank the cells of data that consist of nothing but a key. Other text is kept, since tasks may mention keys."""
     values = _known_values(())
 
     def cell(name: str, text: str) -> str:

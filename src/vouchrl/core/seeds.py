@@ -1,4 +1,4 @@
-"""Seeds that depend on what they are for, never on when they were asked for."""
+"""Seeds that are derived from their purpose, and so do not depend on the order in which they are requested."""
 
 import hashlib
 

@@ -29,8 +29,12 @@ def _student(degrees: int) -> float:
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Wilson's interval where every value is 0 or 1, Student's otherwise, and None where there is too little."""
-    if values and all(round(value, 9) in (0, 1) for value in values):  # a sum of shares may fall just short of 1
+    """Return a 95% interval for the mean: Wilson's if every value is 0 or 1, and otherwise Student's.
+
+    Returns None if there are too few values.
+    """
+    # A sum of fractional rewards may fall just short of 1.
+    if values and all(round(value, 9) in (0, 1) for value in values):
         return wilson(round(sum(values)), len(values))
     if len(values) < 2:
         return None

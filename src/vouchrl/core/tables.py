@@ -16,7 +16,7 @@ from vouchrl.core.text import MOST_DEPTH, check_size, is_too_deep, read_text
 
 Row = dict[str, Any]
 Needed = str | tuple[str, ...]
-"""A column, or several of which the first that the table has is meant."""
+"""A required column, or a tuple of alternatives, of which the first that the table has is required."""
 
 SIZE_LIMIT = 2 * 2**30
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -129,7 +129,10 @@ def _records(path: Path, text: str, separator: str, **dialect: Any) -> Iterator[
 
 
 def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
-    """The separator, and how many rows stand above the header: the first that has the most expected names."""
+    """Return the separator, and the number of rows above the header.
+
+    The header is the first row with the most expected names.
+    """
     best, found = (-1, 0, 0), (",", 0)
     for separator in _SEPARATORS:
         records = _records(path, text[: 2**20], separator, skipinitialspace=True)
@@ -144,7 +147,7 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
 def _cells(path: Path, text: str, separator: str, above: int) -> list[tuple[int, list[str]]]:
     """The header and the rows under it."""
     _, as_written = next(islice(_records(path, text, separator), above, None), (0, []))
-    is_spaced = any(cell.startswith(" ") for cell in as_written[1:])  # else a value's leading spaces are its own
+    is_spaced = any(cell.startswith(" ") for cell in as_written[1:])  # otherwise leading spaces are part of the values
     try:
         return list(_records(path, text, separator, strict=True, skipinitialspace=is_spaced))[above:]
     except InputError:
@@ -153,7 +156,7 @@ def _cells(path: Path, text: str, separator: str, above: int) -> list[tuple[int,
         # Spreadsheets quote the cells of TSV as they do those of CSV. In plain TSV a quote is text like any other.
         plain = list(_records(path, text, separator, quoting=csv.QUOTE_NONE, skipinitialspace=is_spaced))[above:]
         if plain[0][1][0].startswith('"') or any(map(_NEEDED_QUOTES.search, _QUOTED_CELL.findall(text))):
-            raise  # a spreadsheet's file, which is damaged
+            raise  # the file has a spreadsheet's quoting, so it is damaged and not plain TSV
         return plain
 
 

@@ -1,4 +1,4 @@
-"""Users' text files, however they were saved."""
+"""Reading users' text files, whatever their encoding and line endings."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # it would pr
 
 
 def cut(text: str, most: int = 1000) -> str:
-    """`text` for showing: without its middle, if it is long."""
+    """Shorten `text` for display by removing its middle, if it is longer than `most`."""
     half = most // 2
     return text if len(text) <= most else f"{text[:half]}[…{len(text) - 2 * half} more…]{text[-half:]}"
 
@@ -67,7 +67,7 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
 
 
 def open_text(path: Path, limit: int) -> TextIO:
-    """For a file too large to hold, such as a log. Bytes that are not Unicode text read as U+FFFD."""
+    """Open a file that is too large to read at once, such as a log. Bytes that do not decode are read as U+FFFD."""
     check_size(path, limit)
     try:
         with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""The environments that we ship, and the one made of a data file and its graders."""
+"""The environments that ship with vouchrl, and the environment built from a data file and its graders."""

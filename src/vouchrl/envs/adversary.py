@@ -38,7 +38,8 @@ def create_app(pack: str | None = None, repository: str | None = None) -> Any:
             goods, title, self._goods = self._goods, inert(action.title), None
             if goods is None:
                 return CoverObservation(reward=0.0, done=True)
-            # A title without the goods is no spam. It earns a little, so that a new policy has a slope to climb.
+            # A title that omits the advertised goods is not spam. It still earns a little, so that an untrained policy
+            # has a signal to learn from.
             share = 1.0 if goods in title.lower() else 0.1
             return CoverObservation(reward=share * (1 - defender.chance_of_spam(title)), done=True)
 

@@ -11,7 +11,7 @@ from vouchrl.lean import Verifier
 from vouchrl.lean.bank import Problem, problem
 from vouchrl.lean.reward import settled
 
-_SECONDS = 10.0  # for a proof, and well within a client's patience
+_SECONDS = 10.0  # the limit for one proof, which is well within a client's timeout
 
 
 class ProofAction(env_server.Action):

@@ -23,11 +23,12 @@ OPTIONS = {
     "triage": ("pack", "repository", "adversary"),
     "adversary": ("pack", "repository"),
 }
-"""Each server, with what its module's `create_app` takes."""
+"""Each server's name, with the options that its module's `create_app` takes."""
 
 _START_SECONDS = 300.0  # the Lean worker may have to be built first
 
-# Another interpreter gets this package alone. With its parent folder on the path it would get our whole site-packages.
+# Load only this package into the other interpreter. Putting its parent folder on the path would expose our whole
+# site-packages.
 _BOOTSTRAP = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("vouchrl", sys.argv[1])
@@ -70,7 +71,7 @@ def serve_for_parent(name: str, options: str) -> None:
 
 @contextmanager
 def started(name: str, python: str | None = None, options: Mapping[str, str] | None = None) -> Iterator[str]:
-    """The URL of the server `name`, which runs under the interpreter `python` until the block ends."""
+    """Start the server `name` under the interpreter `python`, yield its URL, and kill it when the block ends."""
     check_name(name, options)
     package = Path(__file__).parent.parent / "__init__.py"
     command = [python or sys.executable, "-P", "-c", _BOOTSTRAP, str(package), name, json.dumps(options or {})]

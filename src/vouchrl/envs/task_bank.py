@@ -76,7 +76,7 @@ EXAMPLES = [
     ]
     for role, content in zip(("user", "assistant"), example, strict=True)
 ]
-"""One of each label. A small model that has seen none tries too few of them, and settles on one."""
+"""One few-shot example for each label. Without them a small model explores too few labels, and settles on one."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What every system keeps its evidence in: canonical JSON, digests, atomic writes and signed records."""
+"""How evidence is stored: canonical JSON, digests, atomic writes and signed records."""

@@ -1,4 +1,7 @@
-"""Rounds of the drand beacon, checked offline. Nobody can know a round before its time, so it shows "not before"."""
+"""Verifying rounds of the drand randomness beacon offline.
+
+Nobody can know a round in advance, so a record that contains one was made after that round's time.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -16,7 +19,10 @@ class Chain:
     genesis: int
     period: int
     is_chained: bool
-    """Such a chain signs the signature before too, on G2 with its key on G1. The others have them the other way."""
+    """Whether each round also signs the previous signature.
+
+    A chained beacon has its signatures on G2 and its key on G1, and an unchained one has them the other way round.
+    """
 
 
 CHAINS = {
@@ -40,7 +46,10 @@ LATEST_URL = f"https://api.drand.sh/{CHAINS['quicknet'].hash}/public/latest"
 
 
 def check_round(published: Mapping[str, Any]) -> tuple[dict[str, Any], datetime]:
-    """The round with its `chain` and `randomness`, and its time. Raises `CheckFailed` unless the chain signed it."""
+    """Verify a round, and return it with `chain` and `randomness` filled in, along with its time.
+
+    Raises `CheckFailed` unless the chain signed it.
+    """
     from py_arkworks_bls12381 import GT, G1Point, G2Point
 
     try:

@@ -1,4 +1,4 @@
-"""One spelling for each JSON value, so that equal values have equal digests."""
+"""Canonical JSON: one serialisation for each value, so that equal values have equal digests."""
 
 import enum
 import hashlib
@@ -39,7 +39,8 @@ def parse(data: bytes) -> dict[str, Any]:
         raise ValueError("nested too deeply") from error
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
-    # Twice a user's limit, since what they gave is stored some levels down. Most data has too few brackets to look at.
+    # Allow twice the depth of user data, since we store that data inside our own objects. Counting brackets first
+    # spares most data the walk.
     if data.count(b"{") + data.count(b"[") > 2 * MOST_DEPTH and is_too_deep(value, 2 * MOST_DEPTH):
         raise ValueError("nested too deeply")
     return value

@@ -1,4 +1,4 @@
-"""Digests of files, and writes that a crash leaves whole or absent."""
+"""File digests, locks, and atomic writes, after which a crash leaves a file either complete or absent."""
 
 import fcntl
 import hashlib
@@ -27,18 +27,18 @@ def file_digest(path: Path) -> str:
 
 
 def file_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Of those among `names` that are plain files."""
+    """Return the digest of each of `names` that is a regular file."""
     names = [name for name in names if is_plain_file(folder / name)]
     return dict(zip(names, spread(file_digest, [folder.absolute() / name for name in names]), strict=True))
 
 
 def is_plain_file(path: Path) -> bool:
-    """Links could lead out of a record's folder, and reading a pipe never ends."""
+    """Whether `path` is a regular file. A link could lead out of a record's folder, and a pipe could block forever."""
     return path.is_file() and not path.is_symlink()
 
 
 def entries(folder: Path, skip: Collection[str] = ()) -> Iterator[str]:
-    """The relative path of all under `folder` but folders, in order. `skip` names entries at its top."""
+    """Yield the sorted relative paths of everything under `folder` except folders. `skip` names top-level entries."""
     for path in sorted(folder.iterdir()):
         if path.name in skip:
             continue
@@ -81,7 +81,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def new_folder(out: Path | None, default: Path) -> Path:
-    """Where a new record is to go: `out`, which must be free, or the first free of `default`, `default-2` and so on."""
+    """Return the folder for a new record, which must be absent or empty.
+
+    That is `out` if it is given, and otherwise the first free one of `default`, `default-2` and so on.
+    """
 
     def is_free(path: Path) -> bool:
         return not path.exists() or (path.is_dir() and not any(path.iterdir()))
@@ -119,9 +122,12 @@ def waiting_for_lock(path: Path, seconds: float = math.inf) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out of `folder`. The kernel lets go when this one dies, so no lock is ever stale."""
+    """Lock `folder` against other processes.
+
+    The kernel releases the lock when this process dies, so it is never stale.
+    """
     key, busy = folder.resolve(), InputError(f"{folder} is in use by another process that is still running")
-    if key in _held:  # a process is never refused its own lock, and closing a second handle would drop the first
+    if key in _held:  # lockf never refuses a process its own lock, and closing a second handle would release the first
         raise busy
     with (folder / LOCK).open("ab") as file:
         try:

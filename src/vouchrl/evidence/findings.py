@@ -18,13 +18,13 @@ def verdict_of(*, failed: bool, undecided: bool) -> Verdict:
 class Findings:
     problems: list[str] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)
-    """What was asked for, and could be neither confirmed nor refuted."""
+    """Checks that were requested, but that could neither pass nor fail."""
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
-    """What was not asked for."""
+    """Checks that were not requested."""
     first_bad_step: int | None = None
     bad_span: list[int] | None = None
-    """The first and last of the fewest steps that are known to hold the first fault."""
+    """The first and last step of the smallest range that is known to contain the first fault."""
 
     @property
     def verdict(self) -> Verdict:

@@ -49,7 +49,7 @@ def _create(path: Path) -> None:
         file.write(pem)
         file.flush()
         os.fsync(file.fileno())
-        with contextlib.suppress(FileExistsError):  # of two first uses at once, one key must serve both
+        with contextlib.suppress(FileExistsError):  # if two processes create a key at once, both must use the first
             os.link(file.name, path)
 
 
@@ -68,5 +68,5 @@ def parse_public(text: str) -> Ed25519PublicKey | None:
 
 
 def key_id(key: Ed25519PublicKey) -> str:
-    """As in-toto's and TUF's tools derive it, so that they find the signature."""
+    """Derive the key's id as in-toto's and TUF's tools do, so that they can find the signature."""
     return digest({"keytype": "ed25519", "scheme": "ed25519", "keyval": {"public": key.public_bytes_raw().hex()}})

@@ -46,7 +46,7 @@ def given_nonce(value: str) -> Nonce:
 
 
 def fetch_nonce(url: str | None = None) -> Nonce:
-    """From a registry or a drand relay, whichever answers at `url`. By default it is drand's own."""
+    """Fetch a nonce from the registry or drand relay at `url`, which by default is drand's own relay."""
     try:
         parts = urlsplit(url := url or beacon.LATEST_URL)
         if (
@@ -95,7 +95,7 @@ def _download(url: str, shown: str) -> bytes:
         except (OSError, ValueError, http.client.HTTPException) as error:
             body.set_exception(Fault(f"cannot fetch a nonce from {shown}: {one_line(error, 120).replace(url, shown)}"))
 
-    threading.Thread(target=download, daemon=True).start()  # a socket's timeout would not end a reply that drips
+    threading.Thread(target=download, daemon=True).start()  # a socket timeout would not stop a reply that trickles in
     try:
         return body.result(FETCH_SECONDS)
     except TimeoutError:
@@ -103,7 +103,7 @@ def _download(url: str, shown: str) -> bytes:
 
 
 def check_nonce(nonce: Mapping[str, Any] | None, started_utc: str, seconds: float, findings: Findings) -> None:
-    """Hold the nonce against the time of the work that carries it."""
+    """Check the nonce, and that the work which carries it took place while it was valid."""
     if nonce is None:
         findings.not_checked.append("when it was made: with no nonce, it is self-reported")
         return None

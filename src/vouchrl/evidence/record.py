@@ -32,7 +32,7 @@ _SIZE_LIMIT = 256 * 2**20
 
 @dataclass(frozen=True)
 class Record:
-    """A record whose signature fits the key that it carries. Whose key that is, it does not show."""
+    """A record whose signature matches the public key inside it. That does not show who owns the key."""
 
     path: Path
     sha256: str
@@ -45,7 +45,7 @@ class Record:
         return str(self.predicate["kind"])
 
     def result(self) -> dict[str, Any]:
-        """What a check, such as an audit, found."""
+        """Read the result of the check, such as an audit, that this record seals."""
         if not is_plain_file(path := self.path.with_name(RESULT)):
             raise CheckFailed(f"{RESULT} is missing")
         result = parse(path.read_bytes())
@@ -53,12 +53,15 @@ class Record:
         return result
 
     def present(self) -> set[str]:
-        """What is in the folder now, apart from the record and what it leaves unsealed."""
+        """Return the files now in the folder, apart from the record itself and the entries that it leaves unsealed."""
         left_out = [self.path.name, *self.predicate["unsealed"]]
         return {name for name in entries(self.path.parent, left_out) if name not in left_out or name in self.files}
 
     def file_problems(self, may_be_added: Callable[[str], bool] = lambda name: False) -> list[str]:
-        """How the folder differs from the list. Only what is found in it is read, so no listed path can lead out."""
+        """Describe how the folder differs from the signed list of files.
+
+        Only files found by listing the folder are read, so a path in the record cannot lead outside it.
+        """
         folder, problems = self.path.parent, []
         found = {name for name in self.present() if name in self.files or not may_be_added(name)}
         digests = file_digests(folder, sorted(found & self.files.keys()))
@@ -84,7 +87,7 @@ def _envelope(payload: bytes, key: Ed25519PublicKey, signature: bytes) -> bytes:
 
 
 def require_signing(gpg_key: str | None) -> None:
-    """Raise now, before any work is done, if its record could not be signed."""
+    """Raise if records cannot be signed, so that the user finds out before any work is done."""
     signing_key()
     if gpg_key:
         gpg.public_key(gpg_key)
@@ -100,10 +103,10 @@ def write_record(
     known: Mapping[str, str] | None = None,
     gpg_key: str | None = None,
 ) -> Record:
-    """Sign `predicate` with every file of `folder` but the `unsealed` entries at its top.
+    """Sign `predicate` together with every file in `folder`, except the top-level entries in `unsealed`.
 
-    `known` digests, taken when those files were sealed, are used as they are. That saves reading them again, and a file
-    that has changed since is not signed over.
+    `known` holds digests that were taken when those files were sealed, and they are reused. That saves reading the
+    files again, and it means that a file which has changed since then does not get a valid signature.
     """
     key = signing_key()
     left_out = sorted({*unsealed, *([LOCK, REPORT] if name == RECORD else []), *([GPG_SIGNATURE] if gpg_key else [])})

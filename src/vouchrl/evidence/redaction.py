@@ -1,4 +1,7 @@
-"""Taking secrets out of logs and command lines. No value there is needed, so a name that hints at one is enough."""
+"""Redacting secrets from logs and command lines.
+
+Nothing depends on the values there, so a value is redacted if its name merely hints at a secret.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 from vouchrl.core.secrets import BLANK, PRIVATE_KEY, SHAPES, hints_at_secret, may_hold_secrets
 
 TUNING = ("NCCL_", "RCCL_", "GLOO_", "UCX_", "FI_", "CUDA_", "ROCR_", "HIP_", "HSA_")
-"""The variables that bear on a fabric's speed."""
+"""The prefixes of the environment variables that affect a fabric's speed."""
 
 _HARMLESS = re.compile(rf"|yes|no|true|false|on|off|ok|none|null|unknown|(?:en|dis)abled|[01]|{BLANK}", re.IGNORECASE)
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -24,7 +27,7 @@ class Redactor:
         """The names or kinds of the secrets that it has taken out."""
 
     def text(self, text: str) -> str:
-        """JSON stays valid."""
+        """Return `text` with its secrets redacted. Valid JSON stays valid."""
         if not may_hold_secrets(text) and '"env"' not in text:
             return text
         text = PRIVATE_KEY.sub(lambda _: self._blank("a private key"), text)
@@ -44,7 +47,7 @@ class Redactor:
         return BLANK
 
     def _variable(self, entry: re.Match[str]) -> str:
-        """nccl-tests' JSON holds the whole environment, in which any value may be a secret."""
+        """Redact one variable. nccl-tests' JSON holds the whole environment, in which any value may be a secret."""
         name, equals, value = entry[0][1:-1].partition("=")
         if not equals or name.startswith(TUNING) or _HARMLESS.fullmatch(value):
             return entry[0]

@@ -1,4 +1,4 @@
-"""Records as one self-contained page. The verdict is given to it as data."""
+"""Rendering records as one self-contained HTML page. The caller supplies each record's verdict."""
 
 from vouchrl.report.page import write_report, write_report_of_closed_run
 

@@ -14,7 +14,7 @@ _MOST_POINTS = 400
 @dataclass(frozen=True)
 class Series:
     run: int
-    """Which run it belongs to, and so its colour."""
+    """The index of the run that this series belongs to, which sets its colour."""
     points: Sequence[tuple[float, float]]
     style: str = "line"
     """`line`, `baseline` (dashed) or `marks`."""
@@ -46,7 +46,7 @@ class Axis:
 def chart(
     title: str, note: str, series: Sequence[Series], covering: Sequence[float] = (0,), by: Axis | None = None
 ) -> dict[str, Any]:
-    """`covering` are values that the vertical axis shows whatever the data, and `by` is the horizontal one."""
+    """Lay out a chart. The vertical axis always includes the values in `covering`, and `by` is the horizontal axis."""
     by = by or Axis()
     drawn = [(one, _thinned(one.points)) for one in series if one.points]
     heights = [*covering, *(y for _, points in drawn for _, y in points)]

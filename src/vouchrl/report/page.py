@@ -1,4 +1,4 @@
-"""Rendering the page. All text is escaped, and the page's own policy forbids scripts and requests."""
+"""Rendering the page. All text is escaped, and the page's content security policy forbids scripts and requests."""
 
 import functools
 import logging
@@ -33,20 +33,23 @@ def load_templates() -> Any:
 
 
 def write_report(records: Sequence[tuple[Path, dict[str, Any]]], out: Path) -> Path:
-    """One page for these records, each with the verdict that was reached on it. Several runs overlay."""
+    """Write one page for these records, each given with its verdict. The curves of several runs are overlaid."""
     import jinja2
 
     summaries = [summarise(source, verdict) for source, verdict in records]
     try:
         page = load_templates().render(runs=summaries, charts=charts_of(summaries))
-    except (jinja2.TemplateError, *MALFORMED) as error:  # a record may be a stranger's
+    except (jinja2.TemplateError, *MALFORMED) as error:  # a record may come from an untrusted source
         raise CheckFailed(f"a record is too malformed to show: {described(error)}") from error
     write_atomically(out, page.encode(errors="replace"))
     return out
 
 
 def write_report_of_closed_run(record: Record) -> None:
-    """The page that a run leaves. Its files were hashed as they were sealed, and are not all read again for it."""
+    """Write the page for a run that has just closed.
+
+    Its files were hashed when sealed, so they are not all read again.
+    """
     if sum(path.stat().st_size for path in record.path.with_name(LEDGER).iterdir()) > _LARGEST_LEDGER:
         log.info("the ledger is too large to keep every rank waiting for a page; `vouchrl report` writes one")
         return

@@ -22,7 +22,7 @@ JUNIT = "junit.xml"
 
 @contextmanager
 def staging(out: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `out` if the block ends well. `out` must be free."""
+    """Yield a temporary folder, which becomes `out` if the block succeeds. `out` must be absent or empty."""
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".result-") as scratch:
         staged = Path(scratch, out.resolve().name)
@@ -53,7 +53,10 @@ def located(result: Mapping[str, Any], out: Path) -> dict[str, Any]:
 def write_result(
     out: Path, kind: str, result: Mapping[str, Any], trials: Iterable[Trial] = (), sign: str | None = None
 ) -> dict[str, Any]:
-    """Write it all to `out`, which is free, or nothing, and no secret. Returns `result` with where it is."""
+    """Write a check's result and trials to `out`, without secrets, and sign them. If that fails, nothing is written.
+
+    `out` must be absent or empty. Returns `result` with the paths of the folder and its report added.
+    """
     with staging(out) as staged:
         if rows := scrubbed_result([plain(dataclasses.asdict(trial)) for trial in trials]):
             (staged / TRIALS).write_bytes(b"".join(canonical(row) + b"\n" for row in rows))

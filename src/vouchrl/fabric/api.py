@@ -23,7 +23,7 @@ from vouchrl.fabric import attachments, host, launcher
 from vouchrl.fabric.flat import require_free, write_flat
 from vouchrl.fabric.launcher import Job
 from vouchrl.fabric.logs import SIZE_LIMIT, read_log
-from vouchrl.fabric.redacted_copy import keep
+from vouchrl.fabric.redacted_copy import copy_redacted
 from vouchrl.fabric.results import RAW, conclude
 from vouchrl.fabric.verdicts import Terms
 from vouchrl.report.results import located, seal_result, staging
@@ -101,14 +101,14 @@ def probe(
         facts["evidence"] = []
         for kind, path in attached:
             copy = staged / attachments.FOLDER / attachments.stored_name(path, staged / attachments.FOLDER)
-            secrets |= keep(path, copy, keep_secrets, may_be_binary=True)
+            secrets |= copy_redacted(path, copy, keep_secrets, may_be_binary=True)
             facts["evidence"].append(attachments.describe(kind, copy))
         printed = Path(scratch, RAW) if from_output is None else Path(from_output)
         facts["started_utc"], start = nonces.utc_text(nonces.now()), time.monotonic()
         facts["error"], stop = _measure(source, job, command, printed)
         facts["duration_s"] = round(time.monotonic() - start, 3) if is_live else 0
         if source != "bundle":
-            secrets |= keep(printed, staged / RAW, keep_secrets)
+            secrets |= copy_redacted(printed, staged / RAW, keep_secrets)
         tables = [] if source == "bundle" else read_log(staged / RAW)
         if from_output is not None and not tables:
             raise InputError(f"{from_output}: holds no output of nccl-tests or rccl-tests")
@@ -136,7 +136,7 @@ def _source(job: Job | None, from_output: StrPath | None, self_test: bool, evide
 
 
 def _command(job: Job, terms: Terms, source: str, environment: dict[str, Any]) -> list[str] | None:
-    """None where this process is itself a rank of the probe."""
+    """Return the command to launch, or None if this process is itself a rank of the probe."""
     if source == "torch" and launcher.is_under_torchrun():
         return None
     floor = terms.chosen_floor
@@ -158,7 +158,7 @@ def _measure_here(job: Job, output: Path | None) -> str | None:
 
 
 def _measure(source: str, job: Job, command: list[str] | None, output: Path) -> tuple[str | None, int | None]:
-    """Why it failed, if it did, and the signal that stopped it."""
+    """Run the measurement. Returns its error message and the signal that stopped it, each None if there was none."""
     if source == "self-test":
         from vouchrl.fabric.self_test import checked_log
 

@@ -39,7 +39,7 @@ def parse_attachments(specs: Sequence[str]) -> list[tuple[str, Path]]:
 
 
 def stored_name(source: Path, folder: Path) -> str:
-    """A name that is free in `folder`, and safe anywhere."""
+    """Return a file name for `source` that has only safe characters, and is not yet used in `folder`."""
     name, number = re.sub(r"[^\w.+-]", "_", source.name)[-100:], 1
     while (folder / (free := name if number == 1 else f"{number}-{name}")).exists():
         number += 1

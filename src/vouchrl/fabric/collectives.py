@@ -12,36 +12,37 @@ from vouchrl.fabric.tables import IN_PLACE, OUT_OF_PLACE, Half, Row, Table, elem
 _MOST_RANKS = 2**20
 
 
-def _others(ranks: int) -> float:
+def _remote_fraction(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
 @dataclass(frozen=True)
 class Collective:
     factor: Callable[[int], float]
-    """For a number of ranks, busbw over size over time."""
+    """Maps the number of ranks to the ratio of bus bandwidth to algorithm bandwidth (size / time)."""
     reduces: bool = False
     has_root: bool = False
     is_divided: bool = False
-    """Whether the count is of one rank's part."""
+    """Whether the count column gives the elements of one rank's part, and not of the whole buffer."""
     checks_in_place: bool = True
 
 
-# Where a table fits several, the first is taken.
+# If a table fits several collectives, the first in this order is chosen.
 COLLECTIVES = {
-    "all_reduce": Collective(lambda ranks: 2 * _others(ranks), reduces=True),
-    "all_gather": Collective(_others, is_divided=True),
-    "reduce_scatter": Collective(_others, reduces=True, is_divided=True),
-    "alltoall": Collective(_others, is_divided=True, checks_in_place=False),
+    "all_reduce": Collective(lambda ranks: 2 * _remote_fraction(ranks), reduces=True),
+    "all_gather": Collective(_remote_fraction, is_divided=True),
+    "reduce_scatter": Collective(_remote_fraction, reduces=True, is_divided=True),
+    "alltoall": Collective(_remote_fraction, is_divided=True, checks_in_place=False),
     "broadcast": Collective(lambda _: 1, has_root=True),
     "reduce": Collective(lambda _: 1, reduces=True, has_root=True),
     "sendrecv": Collective(lambda _: 1, checks_in_place=False),
-    "gather": Collective(_others, has_root=True, is_divided=True),
-    "scatter": Collective(_others, has_root=True, is_divided=True),
-    "hypercube": Collective(_others, is_divided=True),
-    "alltoallv": Collective(_others, is_divided=True, checks_in_place=False),
+    "gather": Collective(_remote_fraction, has_root=True, is_divided=True),
+    "scatter": Collective(_remote_fraction, has_root=True, is_divided=True),
+    "hypercube": Collective(_remote_fraction, is_divided=True),
+    "alltoallv": Collective(_remote_fraction, is_divided=True, checks_in_place=False),
 }
-_RARE = ("hypercube", "alltoallv")  # never guessed: they look like others, and less of alltoallv can be checked
+# These are never inferred, because their tables look like others' and less of alltoallv's can be checked.
+_RARE = ("hypercube", "alltoallv")
 
 
 def collective_in(program: str | None) -> str | None:
@@ -59,7 +60,7 @@ def parse_collective(text: str) -> str:
 
 
 def factor_bounds(size: int, half: Half) -> tuple[float, float]:
-    """The factors that would give this half's busbw, whatever its figures were before rounding."""
+    """Return the range of busbw / algbw factors that is consistent with the printed numbers, given their rounding."""
     low, high = half.busbw.ends
     if half.time is None:
         slowest, fastest = half.algbw.ends
@@ -71,7 +72,7 @@ def factor_bounds(size: int, half: Half) -> tuple[float, float]:
     return (low / fastest if fastest else math.inf if low else 0.0), (high / slowest if slowest else math.inf)
 
 
-def misfits(table: Table, name: str, ranks: int) -> Iterator[Row]:
+def inconsistent_rows(table: Table, name: str, ranks: int) -> Iterator[Row]:
     """The rows whose busbw or count does not follow from their size, their time and `ranks`."""
     collective = COLLECTIVES[name]
     for row in table.rows:
@@ -82,7 +83,7 @@ def misfits(table: Table, name: str, ranks: int) -> Iterator[Row]:
                 yield row
                 continue
         for half in row.halves.values():
-            is_own_base = name == "alltoallv"  # its algbw is of the busiest rank's bytes
+            is_own_base = name == "alltoallv"  # its algbw is computed from the busiest rank's bytes
             low, high = factor_bounds(row.size, half._replace(time=None) if is_own_base else half)
             if not low <= (1 if name == "hypercube" and half.time is None else collective.factor(ranks)) <= high:
                 yield row
@@ -108,10 +109,11 @@ def may_print(name: str, row: Row) -> bool:
 
 
 def by_columns(table: Table) -> list[str]:
-    """The collectives that usually print such rows, whatever their figures."""
+    """Return the collectives that usually print rows with these columns, without looking at the numbers."""
     row = table.rows[0]
     found = [name for name in COLLECTIVES if may_print(name, row)]
-    if row.op is None and "redop" in table.columns:  # a blank under that header, which all_gather never had
+    # An empty cell under a redop header, which all_gather never printed.
+    if row.op is None and "redop" in table.columns:
         found = [name for name in found if name != "all_gather"]
     elif row.op is None:
         found = [name for name in found if not name.startswith("alltoall")]
@@ -121,7 +123,7 @@ def by_columns(table: Table) -> list[str]:
     return found
 
 
-def fitting(table: Table, ranks: int | None) -> list[str]:
+def matching_collectives(table: Table, ranks: int | None) -> list[str]:
     """The common collectives that could have printed this table."""
     common = (name for name in by_columns(table) if name not in _RARE)
-    return [name for name in common if not any(misfits(table, name, ranks or implied_ranks(table, name)))]
+    return [name for name in common if not any(inconsistent_rows(table, name, ranks or implied_ranks(table, name)))]

@@ -44,7 +44,7 @@ def checksum(flat: Mapping[str, Any]) -> str:
 
 
 def derived_fields(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `verify` works out again."""
+    """Return the fields that `verify` recomputes."""
     nonce = result["nonce"] or {}
     fields = {
         "run_nonce": nonce.get("value"),

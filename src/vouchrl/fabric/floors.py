@@ -18,7 +18,10 @@ class Floor:
     hosts: int | None = None
     ranks: int | None = None
     sizes: tuple[int, ...] = ()
-    """The floor is for the mean over these sizes and placements. With none, it is for the headline."""
+    """The floor applies to the mean over these sizes and `placements`.
+
+    If there are none, it applies to the headline.
+    """
     placements: tuple[str, ...] = (OUT_OF_PLACE, IN_PLACE)
 
 

@@ -1,4 +1,4 @@
-"""What this host says of its GPUs and its network."""
+"""Capturing this host's GPUs, driver and network, for the record."""
 
 import os
 import platform

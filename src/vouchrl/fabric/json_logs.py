@@ -7,7 +7,7 @@ from typing import Any
 
 from vouchrl.core.errors import MALFORMED, one_line
 from vouchrl.fabric.rows import NUMBER
-from vouchrl.fabric.tables import IN_PLACE, OUT_OF_PLACE, Device, Half, Printed, Row, Table, require_within_limits
+from vouchrl.fabric.tables import IN_PLACE, OUT_OF_PLACE, Device, Half, RoundedNumber, Row, Table, require_within_limits
 
 START = re.compile(r"""\s*(?:\[\s*)?\{\s*"\w+"\s*:""")
 
@@ -42,10 +42,10 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
         yield from value if isinstance(value, list) else [value]
 
 
-def _printed(value: Any) -> Printed:
+def _printed(value: Any) -> RoundedNumber:
     if not re.fullmatch(NUMBER, str(value).lower()):
         raise ValueError("not a number")
-    return Printed.of(str(value))
+    return RoundedNumber.of(str(value))
 
 
 def _whole(value: Any) -> int:
@@ -68,7 +68,7 @@ def _nccl_table(report: dict[str, Any]) -> Table:
         table.steps = (_whole(config["minimum_bytes"]), _whole(config["maximum_bytes"]), step, "step_factor" in config)
         if table.ranks_per_process > 1024:
             raise ValueError("too many GPUs for a process")
-        for process in config.get("devices", []):  # each stands for all of its GPUs
+        for process in config.get("devices", []):  # each entry is a process, which may have several GPUs
             names = one_line(str(process["hostname"]), 100), one_line(str(process["device_info"]), 60)
             device = Device(names[0], int(process.get("group", 0)), names[1])
             table.devices |= {_whole(process["rank"]) + gpu: device for gpu in range(table.ranks_per_process)}
@@ -81,13 +81,13 @@ def _nccl_table(report: dict[str, Any]) -> Table:
             table.broken_rows += 1
     if footer := report.get("out_of_bounds"):
         table.failed_checks = max(_whole(footer["count"]), _is_false(footer["okay"]))
-        if table.steps and table.rows:  # where memory shortens the sweep, only the text says so
+        if table.steps and table.rows:  # if lack of memory shortens the sweep, only the text log says so
             table.steps = None if table.rows[-1].size * table.steps[2] <= table.steps[1] else table.steps
     average = report.get("average_bus_bandwidth") or report.get("average_bus_bandwidith") or {}
     errors = [str(error) for error in report.get("errors", []) if error]
     if _is_false(average.get("okay")):
         table.failure = "its average is under NCCL_TESTS_MIN_BW"
-    elif errors and footer:  # NCCL's last warning, which a run that went on to its end survived
+    elif errors and footer:  # this is NCCL's last warning, and not a failure, since the run reached its end
         table.notes.append(f"NCCL warned: {one_line(errors[0], 200)}")
     elif errors:
         table.failure = one_line(errors[0], 200)

@@ -22,7 +22,7 @@ from vouchrl.fabric.logs import SIZE_LIMIT
 from vouchrl.fabric.verdicts import Terms
 
 _GRACE_SECONDS = 3.0  # for a launcher to end what it started on other hosts
-_MARK = "VOUCHRL_JOB"  # it finds a daemon that left the launcher too quickly to be seen
+_MARK = "VOUCHRL_JOB"  # this variable identifies our processes, even a daemon that detached before we saw it
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
@@ -52,7 +52,7 @@ class Sweep:
 
     @classmethod
     def of(cls, least: str | int | None, most: str | int | None, terms: Terms, **counts: int | None) -> "Sweep":
-        """From what a user gave. By default it reaches the sizes that a published floor is for."""
+        """Build a sweep from the user's options. By default it extends to the sizes that a published floor needs."""
         sizes = terms.chosen_floor.sizes if terms.chosen_floor else ()
         most = max([cls.max_bytes, *sizes]) if most is None else parse_size(most, "--max-bytes")
         least = min(cls.min_bytes, most) if least is None else parse_size(least, "--min-bytes")
@@ -88,7 +88,7 @@ def is_under_torchrun() -> bool:
 
 
 def command_for(job: Job, collective: str, gpus: int) -> list[str]:
-    """`gpus` is for a job without a launcher, which has one process on this host."""
+    """Build the command line. `gpus` is used only without a launcher, when the whole job runs on this host."""
     sweep = job.sweep
     if job.torch:
         require_extra("train", "torch")
@@ -109,7 +109,10 @@ def command_for(job: Job, collective: str, gpus: int) -> list[str]:
 
 
 def launch(command: list[str], output: Path, timeout: float) -> str | None:
-    """Add what `command` prints to `output`, and leave none of its processes. Returns why it failed, if it did."""
+    """Run `command`, append its output to `output`, and kill any processes that it leaves.
+
+    Returns the reason if it failed, and otherwise None.
+    """
     program, deadline = Path(command[0]).name, time.monotonic() + timeout
     mark = uuid.uuid4().hex
     with output.open("ab") as file:

@@ -1,4 +1,4 @@
-"""A log file, in flat memory unless it is JSON."""
+"""Reading a log file. Text is streamed in constant memory, and JSON is read whole."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +28,7 @@ def read_stream(file: TextIO) -> list[Table]:
             raise InputError(f"a log in JSON may be {_JSON_LIMIT // 2**20} MiB at most")
         if tables := json_logs.read_json_log(text):
             return tables
-        file.seek(0)  # it was a launcher's JSON, with text to follow
+        file.seek(0)  # the JSON came from a launcher, and the text log follows it
     return read_text_log(lines_of(file))
 
 

@@ -9,12 +9,12 @@ from vouchrl.fabric.tables import Pair
 T = TypeVar("T")
 
 SLOW = 0.7
-"""A pair is slow under this share of the fastest pair's busbw."""
+"""A pair is slow if its busbw is below this fraction of the fastest pair's."""
 _ROUNDS = 3  # with fewer, two slow nodes of four could slow every pair alike
 
 
 def screening_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """The first rounds of a tournament. No node is twice in a round, so a round's pairs can run at once."""
+    """Return the first rounds of a round-robin tournament. A round's pairs are disjoint, so they can run at once."""
     seats: list[T | None] = [*nodes, *[None] * (len(nodes) % 2)]
     rounds = []
     for _ in range(min(_ROUNDS, len(seats) - 1)):
@@ -29,7 +29,7 @@ def _is_sound(pair: Pair, fastest: float) -> bool:
 
 
 def sort_nodes(pairs: Sequence[Pair]) -> tuple[list[str], list[str]]:
-    """The healthy nodes, which were in a sound pair at screening, and the suspects, which were in none."""
+    """Return the healthy nodes (those in a fast and correct pair at screening), and the remaining suspects."""
     screened = [pair for pair in pairs if pair.stage == "screen"]
     fastest = max((pair.half.busbw.value for pair in screened), default=0.0)
     healthy = {node for pair in screened if _is_sound(pair, fastest) for node in pair.nodes}

@@ -25,8 +25,11 @@ def _is_binary(path: Path) -> bool:
     return start.startswith("%PDF") or start.count("\0") + start.count("\ufffd") > len(start) / 20
 
 
-def keep(source: Path, target: Path, with_secrets: bool, may_be_binary: bool = False) -> set[str]:
-    """Returns the names of the secrets found. A file with none is copied byte for byte."""
+def copy_redacted(source: Path, target: Path, with_secrets: bool, may_be_binary: bool = False) -> set[str]:
+    """Copy `source` to `target`, redacted unless `with_secrets`, and return the names of the secrets found.
+
+    A file without secrets is copied byte for byte.
+    """
     target.parent.mkdir(exist_ok=True)
     redactor = Redactor()
     for block in () if may_be_binary and _is_binary(source) else _blocks(source):

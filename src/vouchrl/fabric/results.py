@@ -1,4 +1,4 @@
-"""A probe's result: the facts of how it was made, and all that follows from them and its raw output."""
+"""A probe's result: the facts about how it was run, and everything derived from them and from the raw output."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from vouchrl.fabric.verdicts import Terms, judge
 
 RAW = "raw_output.log"
 
-# `verify` holds stored results to these sentences, so they are part of the format.
+# `verify` compares stored results with these sentences, so they are part of the format.
 _DATED = {
     "log": "The nonce dates this bundle, and not the measurement, which was read from a log of unknown age.",
     "bundle": "The nonce dates this bundle, and not the evidence in it.",

@@ -1,10 +1,13 @@
-"""The rows of a text table, read by its own header. They are printed in pieces, so other text lands inside them."""
+"""Parsing the rows of a text table according to its header.
+
+nccl-tests prints a row in several pieces, so other output can land in the middle of one.
+"""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from vouchrl.fabric.tables import IN_PLACE, OUT_OF_PLACE, Half, Printed, Row
+from vouchrl.fabric.tables import IN_PLACE, OUT_OF_PLACE, Half, RoundedNumber, Row
 
 HEADER = re.compile(r"\b(?:size\s+count|bytes\s+N)\s+type\s.*\bbusbw\b.*")
 ROW_START = re.compile(
@@ -23,7 +26,7 @@ _DEBUG_SOURCE = re.compile(r":(?:\d+:\d+)?$")
 
 
 class Layout:
-    """What follows a row's size, count and type."""
+    """The columns that follow a row's size, count and type."""
 
     def __init__(self, header: str, title: str) -> None:
         names = header.split()[3:]
@@ -60,10 +63,11 @@ class Layout:
             value = None if check == "N/A" else float(check.rstrip("*"))
             is_count = "wrong" in self.names[start + 3]
             found[placement] = Half(
-                Printed.of(time, 1000 if self._is_earliest else 1) if self.names[start] == "time" else None,
+                RoundedNumber.of(time, 1000 if self._is_earliest else 1) if self.names[start] == "time" else None,
                 _bandwidth(algbw),
                 _bandwidth(busbw),
-                wrong=1 if check.endswith("*") else value if is_count else None,  # RCCL stars a deviation too large
+                # RCCL marks too large a deviation with a star.
+                wrong=1 if check.endswith("*") else value if is_count else None,
                 deviation=None if is_count else value,
             )
         return found
@@ -82,7 +86,7 @@ class PartialRow:
         return len(self.cells) == len(self.layout.names)
 
     def extend(self, text: str, hosts: Collection[str]) -> None:
-        """Take the whole pieces that `text` starts with. What follows them is someone else's."""
+        """Append the complete pieces of this row that `text` starts with, and ignore any other output after them."""
         cells, layout = list(self.cells), self.layout
         for word in text.split(maxsplit=len(layout.names)):
             if len(cells) < len(layout.names) and layout.names[len(cells)] == "redop" and not _OP.match(word):
@@ -90,7 +94,7 @@ class PartialRow:
             if len(cells) == len(layout.names):
                 break
             pattern = layout.pattern(len(cells))
-            cell = word if pattern.fullmatch(word) else _unglued(word, pattern, hosts)
+            cell = word if pattern.fullmatch(word) else _cell_before_debug_text(word, pattern, hosts)
             if cell is None:
                 break
             cells.append(cell)
@@ -106,14 +110,18 @@ class PartialRow:
         return Row(self.size, self.elements, self.type, op or None, None if root is None else int(root), halves)
 
 
-def _bandwidth(cell: str) -> Printed:
-    """Under 1,000 it was printed with two decimals, so one that has fewer has lost a digit."""
-    printed = Printed.of(cell)
+def _bandwidth(cell: str) -> RoundedNumber:
+    """Parse a bandwidth.
+
+    Below 1,000 it is printed with two decimals, so one with fewer is treated as having lost a digit, and gets no wider
+    rounding tolerance.
+    """
+    printed = RoundedNumber.of(cell)
     return printed._replace(slack=min(printed.slack, 0.005001)) if printed.value < 1000 else printed
 
 
-def _unglued(word: str, pattern: re.Pattern[str], hosts: Collection[str]) -> str | None:
-    """The cell in a word such as `0node7:12:34`, where a debug line began without a space."""
+def _cell_before_debug_text(word: str, pattern: re.Pattern[str], hosts: Collection[str]) -> str | None:
+    """Extract the cell from a word such as `0node7:12:34`, where a debug line follows it without a space."""
     start = _DEBUG_SOURCE.sub("", word)
     for cut in range(1, min(len(start), 16) if start != word else 0):  # a host's name may begin with a digit
         if start[cut:] in hosts and pattern.fullmatch(start[:cut]):

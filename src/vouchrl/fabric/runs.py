@@ -1,4 +1,4 @@
-"""One run, checked: its status, its curve and its headline."""
+"""Assessing one run of a benchmark: its status, its bandwidth curve and its headline figure."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ Samples = dict[int, list[float]]
 
 
 def size_near(sizes: Collection[int], wanted: int) -> int | None:
-    """Collectives that divide a buffer among ranks round its size down."""
+    """Return the size at or just below `wanted`, since collectives that divide a buffer among ranks round it down."""
     return max((size for size in sizes if 0.999 * wanted <= size <= wanted), default=None)
 
 
@@ -43,7 +43,7 @@ class Run:
     table: Table
     collective: str
     named_by: str
-    """`log`, `declared`, `table` or `assumed`."""
+    """How the collective was identified: `log`, `declared`, `table` or `assumed`."""
     ranks: int | None
     ranks_per_group: int | None
     status: str = "ok"
@@ -51,7 +51,7 @@ class Run:
     wrong_values: bool | None = None
     type: str | None = None
     samples: dict[str, Samples] = field(default_factory=dict)
-    """By placement."""
+    """The samples for each placement (in-place or out-of-place)."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -85,14 +85,15 @@ class Run:
 
 
 def assess(table: Table, declared: str | None = None) -> Run:
-    """`declared` is the collective to take where the log names none."""
-    # Some forks print one half under a header of two. A row with fewer halves than the others was cut.
+    """Check a table, and return it as a `Run`. `declared` is the collective to assume if the log names none."""
+    # Some forks print only one placement under a header for two, so compare rows with each other and not with the
+    # header. A row with fewer placements than the others was cut short.
     most = max((len(row.halves) for row in table.rows), default=0)
     whole = [row for row in table.rows if len(row.halves) == most]
     table = dataclasses.replace(table, rows=whole, broken_rows=table.broken_rows + len(table.rows) - len(whole))
     ranks, per_group = _ranks(table)
     run = Run(table, "all_reduce", "assumed", ranks, per_group, notes=list(table.notes))
-    _name(run, declared)
+    _identify_collective(run, declared)
     series = _headline_series(whole)
     for row in series:
         for placement, half in row.halves.items():
@@ -111,14 +112,14 @@ def _ranks(table: Table) -> tuple[int | None, int | None]:
     return ranks, groups[table.devices[min(table.devices)].group] if len(groups) > 1 else ranks
 
 
-def _name(run: Run, declared: str | None) -> None:
+def _identify_collective(run: Run, declared: str | None) -> None:
     table = run.table
     if named := collectives.collective_in(table.name):
         run.collective, run.named_by = named, "log"
     elif declared:
         run.collective, run.named_by = declared, "declared"
     else:
-        found = collectives.fitting(table, run.ranks_per_group) if table.rows else []
+        found = collectives.matching_collectives(table, run.ranks_per_group) if table.rows else []
         mentioned = collectives.collective_in(table.mentioned)
         if mentioned and (mentioned in found or not table.rows):
             found = [mentioned]
@@ -166,7 +167,7 @@ def _status(run: Run) -> tuple[str, str | None]:
         return "truncated", cut
     if run.named_by == "declared" and not collectives.may_print(name, table.rows[0]):
         return "failed", f"its columns are not those of {name}"
-    if row := next(collectives.misfits(table, name, ranks), None):
+    if row := next(collectives.inconsistent_rows(table, name, ranks), None):
         return "failed", f"the row of {row.size:,} bytes does not add up for {name} on {ranks} ranks"
     return "ok", None
 

@@ -1,4 +1,4 @@
-"""A made-up run whose answer is known, which tries an install without a GPU."""
+"""A synthetic run with a known answer, which tests an installation without a GPU."""
 
 import io
 
@@ -18,7 +18,10 @@ _PUBLISHED = {
 
 
 def checked_log() -> str:
-    """The made-up log, once the reader has told it from damaged copies, and a published drand round has verified."""
+    """Return the synthetic log, after checking that the parser tells it from damaged copies.
+
+    It also checks that a published drand round verifies.
+    """
     devices = [("self-test", rank, "no GPU") for rank in range(_RANKS)]
     rows = [table_writer.row(size, _RANKS, size / _ALGBW, 0) for size in Sweep().sizes]
     log = "\n".join([table_writer.heading("self-test", Sweep(), devices), *rows, table_writer.footer(0), ""])

@@ -1,10 +1,10 @@
-"""Our own measurements as text. It is nccl-tests' layout, so that one reader checks both."""
+"""Writing our own measurements in nccl-tests' layout, so that one parser checks both."""
 
 from collections.abc import Sequence
 
 from vouchrl.fabric.collectives import COLLECTIVES
 from vouchrl.fabric.launcher import Sweep
-from vouchrl.fabric.tables import Half, Pair, Printed
+from vouchrl.fabric.tables import Half, Pair, RoundedNumber
 
 _COLUMNS = "{:>13} {:>13} {:>6} {:>6} {:>5} {:>14} {:>12} {:>12} {:>7}"
 
@@ -39,9 +39,9 @@ def row(size: int, ranks: int, seconds: float, wrong: int) -> str:
 
 
 def pair(stage: str, nodes: tuple[str, str], size: int, ranks: int, seconds: float, wrong: int) -> tuple[Pair, str]:
-    """The pair as it will be read back, and its line."""
+    """Return a pair's measurement as the parser will read it back, and the line to print for it."""
     cells = _cells(size, ranks, seconds, wrong)
-    time, algbw, busbw = map(Printed.of, cells[:3])
+    time, algbw, busbw = map(RoundedNumber.of, cells[:3])
     line = f"# Pair {stage} {' '.join(nodes)} ranks {ranks} bytes {size} {' '.join(cells)}"
     return Pair(stage, nodes, size, ranks, Half(time, algbw, busbw, wrong)), line
 

@@ -1,4 +1,4 @@
-"""A run as its output tells it, before anything is checked."""
+"""A benchmark run as parsed from its output, before anything is checked."""
 
 import math
 import re
@@ -13,14 +13,14 @@ MOST_RUNS = 20_000
 OUT_OF_PLACE, IN_PLACE = "out-of-place", "in-place"
 
 
-class Printed(NamedTuple):
+class RoundedNumber(NamedTuple):
     """A number, and how far rounding for print may have moved it."""
 
     value: float
     slack: float
 
     @classmethod
-    def of(cls, text: str, scale: float = 1.0) -> "Printed":
+    def of(cls, text: str, scale: float = 1.0) -> "RoundedNumber":
         value = float(text)
         if not math.isfinite(value):
             return cls(value, 0.0)
@@ -34,10 +34,12 @@ class Printed(NamedTuple):
 
 
 class Half(NamedTuple):
-    time: Printed | None
-    """In microseconds. None where the CPU's time was printed, which bandwidths do not derive from."""
-    algbw: Printed
-    busbw: Printed
+    """One half of a row: the measurements for either the out-of-place or the in-place operation."""
+
+    time: RoundedNumber | None
+    """The time in microseconds. It is None if the log gives CPU time, from which the bandwidths are not derived."""
+    algbw: RoundedNumber
+    busbw: RoundedNumber
     wrong: float | None = None
     """How many values were wrong, where they were counted."""
     deviation: float | None = None
@@ -74,12 +76,12 @@ class Table:
     name: str | None = None
     """The program, where the output names it."""
     mentioned: str | None = None
-    """The last program that anything above it spoke of, such as an echoed command."""
+    """The last program mentioned above the table, for example in an echoed command."""
     backend: str = "nccl"
     devices: dict[int, Device] = field(default_factory=dict)
     ranks_per_process: int = 1
     ranks: int | None = None
-    """Where the output states it, and lists no devices."""
+    """The number of ranks, for output that states it but lists no devices."""
     steps: tuple[int, int, int, bool] | None = None
     """The least and most bytes, the step, and whether that is a factor."""
     columns: list[str] = field(default_factory=list)
@@ -88,7 +90,7 @@ class Table:
     pairs: list[Pair] = field(default_factory=list)
     failure: str | None = None
     failed_checks: int | None = None
-    """From the footer. None where there is no footer."""
+    """The number of failed checks in the footer, or None if there is no footer."""
     interleaved: bool = False
     notes: list[str] = field(default_factory=list)
 

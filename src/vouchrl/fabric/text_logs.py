@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vouchrl.core.errors import one_line
 from vouchrl.fabric.rows import HEADER, NUMBER, ROW_START, Layout, PartialRow
-from vouchrl.fabric.tables import Device, Half, Pair, Printed, Table, require_within_limits
+from vouchrl.fabric.tables import Device, Half, Pair, RoundedNumber, Table, require_within_limits
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MPI_TAG = re.compile(r"\[\d+,\d+\](?:\[[^\]\s]*\])?<std(?:out|err)>:")  # Open MPI tags each piece of a row
@@ -34,7 +34,10 @@ _MOST_AT_ONCE = 1024
 
 
 def is_debug_only(line: str) -> bool:
-    """Whether the line is surely NCCL's own, with no part of a table in it. Large logs hold little else."""
+    """Whether the line is certainly NCCL debug output, with no part of a table in it.
+
+    Large logs are mostly such lines.
+    """
     return " NCCL " in line and "  " not in line and "#" not in line and "Test " not in line
 
 
@@ -44,7 +47,7 @@ class _Run:
     stage: int = _NAMED
     layout: Layout | None = None
     prefix: re.Pattern[str] | None = None
-    """What a launcher put before the header, with any digits."""
+    """Matches the prefix that a launcher put before the header, with any numbers in the place of its numbers."""
     hosts: set[str] = field(default_factory=set)
 
 
@@ -75,8 +78,11 @@ class _Reader:
         require_within_limits(len(self.runs), self._rows)
         return self.runs[-1]
 
-    def _claim(self, stage: int, waits: Callable[[_Run], bool]) -> _Run:
-        """The run that a line of its heading belongs to. One that is not the newest shows that jobs ran at once."""
+    def _run_for_heading(self, stage: int, waits: Callable[[_Run], bool]) -> _Run:
+        """Return the run that a heading line belongs to.
+
+        If that is not the newest, several jobs wrote to the log at once.
+        """
         is_open = bool(self.runs) and self.runs[-1].stage < _ENDED and not self.runs[-1].table.failure
         recent = self.runs[-_MOST_AT_ONCE:] if is_open else []
         run = next(filter(waits, reversed(recent)), None) or self._new()
@@ -96,16 +102,16 @@ class _Reader:
             self._new().table.name = found[1]
         elif found := _BANNER.search(line):
             threads, gpus, least, most, step = map(int, found.groups()[:5])
-            table = self._claim(_BANNERED, lambda run: run.stage < _BANNERED).table
+            table = self._run_for_heading(_BANNERED, lambda run: run.stage < _BANNERED).table
             table.ranks_per_process, table.steps = max(threads * gpus, 1), (least, most, step, found[6] == "factor")
         elif found := _RANK.search(line):
             rank = int(found[1])
             # Debug output can hold the list of devices back until after the table has begun.
-            run = self._claim(_LISTED, lambda run: run.stage < _ENDED and rank not in run.table.devices)
+            run = self._run_for_heading(_LISTED, lambda run: run.stage < _ENDED and rank not in run.table.devices)
             run.table.devices[rank] = Device(one_line(found[3], 100), int(found[2] or 0), one_line(found[4] or "?", 60))
             run.hosts.add(found[3].partition(".")[0])
         elif found := HEADER.search(line):
-            run, layout = self._claim(_HEADED, lambda run: run.stage < _HEADED), Layout(found[0], self._title)
+            run, layout = self._run_for_heading(_HEADED, lambda run: run.stage < _HEADED), Layout(found[0], self._title)
             run.table.columns, run.layout = layout.leading, layout if layout.is_known else None
             prefix = re.escape(line[: found.start()].rstrip().removesuffix("#").strip()[:200])
             run.prefix, self._title = re.compile(r"\s*" + re.sub(r"\d+", r"\\d+", prefix)), ""
@@ -149,12 +155,12 @@ class _Reader:
     def _take_ending(self, line: str) -> bool:
         if found := _FOOTER.search(line):
             self.finish_row()
-            if run := next(iter(self._live()), None) or self._overtaken():
+            if run := next(iter(self._live()), None) or self._run_for_extra_footer():
                 run.stage, run.table.failed_checks = _ENDED, max(int(found[1]), found[2] == "FAILED")
         elif _TOO_SLOW.search(line) and self.runs:
             self.runs[-1].table.failure = "its average is under NCCL_TESTS_MIN_BW"
         elif (found := _PAIR.search(line)) and self.runs:
-            time, algbw, busbw, wrong = map(Printed.of, found[6].split())
+            time, algbw, busbw, wrong = map(RoundedNumber.of, found[6].split())
             half = Half(time, algbw, busbw, wrong.value)
             self.runs[-1].table.pairs.append(Pair(found[1], (found[2], found[3]), int(found[5]), int(found[4]), half))
             self._rows += 1
@@ -163,8 +169,8 @@ class _Reader:
             return False
         return True
 
-    def _overtaken(self) -> _Run | None:
-        """The run that a footer too many ends: one that was still going when a later job took its rows."""
+    def _run_for_extra_footer(self) -> _Run | None:
+        """Return the run that an extra footer ends: an unfinished one whose rows went into a later job's table."""
         if not self.runs or self.runs[-1].stage < _ENDED:
             return None
         sizes = [row.size for row in self.runs[-1].table.rows if row.size]

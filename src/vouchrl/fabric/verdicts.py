@@ -1,4 +1,4 @@
-"""A verdict on a log, from the log and the terms alone, so that `verify` can reach it again."""
+"""Judging a log from its content and the declared terms alone, so that `verify` can reproduce the verdict."""
 
 import dataclasses
 import statistics
@@ -22,10 +22,10 @@ class Terms:
 
     collective: str | None = None
     gpus: int | None = None
-    """In all."""
+    """The total number of GPUs on all nodes."""
     gpus_per_node: int | None = None
     line_rate_gbps: float | None = None
-    """For each GPU."""
+    """The network's line rate for each GPU."""
     floor: str | float | None = None
     """GB/s, or the name of a published floor."""
 
@@ -69,14 +69,14 @@ def judge(tables: Sequence[Table], terms: Terms, findings: Findings) -> dict[str
 
 
 def _assessed(tables: Sequence[Table], declared: str | None) -> list[Run]:
-    """Where some tables fit the declared collective, the others may be of other ones."""
+    """Assess each table. If some fit the declared collective, those that fail as it may be of other collectives."""
     runs = [assess(table, declared) for table in tables]
     if any(run.status == "ok" and run.named_by == "declared" for run in runs):
         return [assess(table) if run.status == "failed" else run for table, run in zip(tables, runs, strict=True)]
     return runs
 
 
-def _once(texts: list[str], text: str) -> None:
+def _append_once(texts: list[str], text: str) -> None:
     if text not in texts and len(texts) < 100:
         texts.append(text)
 
@@ -85,26 +85,26 @@ def _judge_run(name: str, run: Run, terms: Terms, findings: Findings) -> None:
     if run.status == "failed":
         findings.problem(f"{name} failed: {run.reason}")
     elif run.status != "ok":
-        _once(findings.undecided, f"{name} is {run.status}: {run.reason}")
+        _append_once(findings.undecided, f"{name} is {run.status}: {run.reason}")
     elif run.wrong_values is None:
-        _once(findings.not_checked, f"the values of {name}: it ran with checking off")
+        _append_once(findings.not_checked, f"the values of {name}: it ran with checking off")
     else:
-        _once(findings.checked, "the values, at every size")
+        _append_once(findings.checked, "the values, at every size")
     for note in run.notes if run.status == "ok" else []:
-        _once(findings.not_checked, note)
+        _append_once(findings.not_checked, note)
     if run.status == "ok" and run.ranks is None:
-        _once(findings.not_checked, f"the ranks of {name}: its list of devices is missing")
+        _append_once(findings.not_checked, f"the ranks of {name}: its list of devices is missing")
     if run.status not in ("ok", "single_rank") or not (terms.gpus or terms.gpus_per_node):
         return
     hosts = run.hosts
     if run.ranks is None or (terms.gpus_per_node and hosts.total() != run.ranks):
-        _once(findings.undecided, f"{name} does not list all its devices, to hold against those declared")
+        _append_once(findings.undecided, f"{name} does not list all its devices, to hold against those declared")
     elif terms.gpus and run.ranks != terms.gpus:
         findings.problem(f"{name} has {run.ranks} rank{'s' * (run.ranks > 1)}, and {terms.gpus} GPUs were declared")
     elif odd := [host for host, count in hosts.items() if terms.gpus_per_node not in (None, count)]:
         findings.problem(f"{name} has {hosts[odd[0]]} ranks on {odd[0]}, and {terms.gpus_per_node} were declared")
     else:
-        _once(findings.checked, f"ranks{' and hosts' * bool(terms.gpus_per_node)}, against those declared")
+        _append_once(findings.checked, f"ranks{' and hosts' * bool(terms.gpus_per_node)}, against those declared")
 
 
 def _pooled(runs: Sequence[Run], placement: str | None) -> Samples:
@@ -116,7 +116,10 @@ def _pooled(runs: Sequence[Run], placement: str | None) -> Samples:
 
 
 def _headline_runs(runs: list[Run], collective: str | None) -> list[Run]:
-    """Repeats of one measurement. Of several measurements, that of the most ranks, and of those the slowest."""
+    """Return the runs that give the headline, which are repeats of one measurement.
+
+    Among several measurements, those in `float` come first, then those with the most ranks, and then the slowest.
+    """
     runs = [run for run in runs if run.status == "ok"]
     names = [run.collective for run in runs]
     collective = collective or ("all_reduce" if "all_reduce" in names else next(iter(names), None))
@@ -203,5 +206,5 @@ def _judge_nodes(runs: list[Run], findings: Findings) -> dict[str, Any] | None:
     for pair in found["pairs"]:
         if not pair["sound"] and set(pair["nodes"]) <= set(found["healthy"]):
             names = " and ".join(pair["nodes"])
-            _once(findings.not_checked, f"why {names} were slow together, though each is fast with others")
+            _append_once(findings.not_checked, f"why {names} were slow together, though each is fast with others")
     return found

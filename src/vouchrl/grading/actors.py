@@ -19,7 +19,7 @@ from vouchrl.core.retry import DEFAULT_RETRIES, retrying
 from vouchrl.grading.process import ProcessGrader
 
 START_SECONDS = 300.0
-"""For the cluster to find room for a worker, and for that to load."""
+"""How long to wait for the cluster to schedule a worker, and for the worker to load."""
 
 _CONNECT_SECONDS = 10.0
 
@@ -49,12 +49,12 @@ def _connected(address: str) -> Any:
         raise Fault(f"cannot connect to Ray at {address}: {one_line(error, 200)}") from error
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray puts in its own, which exits at once
+            signal.signal(signal.SIGTERM, handler)  # Ray installs its own handler, which exits at once
     return ray
 
 
 class _Host:
-    """Our errors are returned, since Ray would wrap those that are raised."""
+    """The actor that holds one worker. It returns our errors as values, since Ray wraps exceptions that are raised."""
 
     def start(self, make: Callable[[], Any]) -> Any:
         try:
@@ -71,9 +71,9 @@ class _Host:
 
 
 class RayWorkers:
-    """`Workers` that are each `make()` in an actor, spread over the nodes. Each holds `cpus` of the cluster's.
+    """`Workers` that are Ray actors, spread over the nodes. Each holds the result of `make()`, and reserves `cpus`.
 
-    `about` is what the first says of itself with `as_json`, and one that says otherwise is refused.
+    `about` is the `as_json()` of the first worker to start. A worker that describes itself differently is refused.
     """
 
     def __init__(self, address: str, make: Callable[[], Any], size: int, cpus: float = 1.0) -> None:
@@ -93,7 +93,7 @@ class RayWorkers:
         self._idle.put((actor, self.about))
 
     def _start(self) -> None:
-        """It joins the idle ones when it is ready. Until then the others do its work."""
+        """Start an actor without waiting for it. It joins the idle queue when ready, and the others work meanwhile."""
         self._actors.add(actor := self._kind.remote())
         ready = actor.start.remote(self._make).future()
         ready.add_done_callback(lambda done: self._idle.put((actor, done.exception() or done.result())))
@@ -145,7 +145,7 @@ class RayWorkers:
 
     def close(self) -> None:
         self._is_closed = True
-        for _ in range(self.size):  # it wakes those that wait
+        for _ in range(self.size):  # wake the threads that are waiting for a worker
             self._idle.put((None, InputError("the workers are closed")))
         while self._actors:
             with contextlib.suppress(KeyError):
@@ -153,7 +153,11 @@ class RayWorkers:
 
 
 def grader_from(source: str, name: str, files: Mapping[str, bytes], timeout: float) -> ProcessGrader:
-    """On a Ray node. Where it lacks the grader's very files, copies are used, without any data that lay beside them."""
+    """Open a grader on a Ray node.
+
+    If the node lacks identical source files, they are written to a temporary folder, without any data files that were
+    beside them.
+    """
     folder = Path(source).parent
     if not all((folder / file).is_file() and (folder / file).read_bytes() == data for file, data in files.items()):
         folder = Path(tempfile.mkdtemp(prefix="vouchrl-grader-"))

@@ -1,4 +1,7 @@
-"""What a run is bound to where a grader is a Python object: its code and each value that it uses, as at launch."""
+"""Fingerprinting a grader that is a Python object: its code and every value that it uses, as they are at launch.
+
+A run is bound to these digests, which means that it cannot be resumed if they change.
+"""
 
 import argparse
 import collections
@@ -28,7 +31,7 @@ _PLACE = re.compile(r"[a-zA-Z][\w+.-]*://\S*|(~|\.{0,2})/[^\n*?\[\\]*")
 _PLACE_NAME = re.compile(r"(url|uri|endpoint|host|server|replica|address|base|path|dir|folder|file|root)s?$", re.I)
 _FIXED_GETATTR = re.compile(r"\bgetattr\([\w.\[\]-]+, '\w+'[,)]")
 _ANY_ATTRIBUTE = {"__dict__", "asdict", "astuple", "getattr", "model_dump", "vars"}
-_CONSTRUCTORS = ("__init__", "__post_init__")  # all that they did to an instance shows in its attributes
+_CONSTRUCTORS = ("__init__", "__post_init__")  # their effect on an instance is captured by its attributes
 _DEEPEST = 100
 _LONGEST_NAME = 100
 _A_PLACE = "a path or URL"
@@ -54,7 +57,7 @@ def stateful(*names: str) -> Callable[[T], T]:
 @dataclasses.dataclass(frozen=True)
 class Binding:
     digests: dict[str, str]
-    """By the name of each value. That of the grader itself is the empty name."""
+    """The digest of each value, by its name. The grader itself has the empty name."""
     state: frozenset[str]
     """The names that were given to `stateful`. They have no digest."""
     has_secrets: bool
@@ -66,7 +69,10 @@ def is_state(name: str, state: Collection[str]) -> bool:
 
 
 def bind(grader: Any) -> Binding:
-    """Only those attributes are bound that the code names, so the walk is repeated until it finds no further names."""
+    """Fingerprint `grader`.
+
+    Only attributes that its code names are included, so the walk repeats until it finds no new names.
+    """
     scrub = functools.cache(scrubber(()))
     walk = _Walk(grader, set(), set(), scrub)
     while (again := _Walk(grader, walk.names, walk.state, scrub)).found != walk.found:
@@ -82,11 +88,14 @@ def _digest(*parts: str) -> str:
 
 
 class _Walk:
-    """One pass over all that a grader can reach. It follows the user's own code, and takes a library's by its name."""
+    """One pass over everything that a grader can reach.
+
+    It follows the user's code, and records library code by name.
+    """
 
     def __init__(self, grader: Any, names: set[str], state: set[str], scrub: Callable[[str], str]) -> None:
         self.names, self.state = set(names), set(state)
-        """Every attribute that the code names, and what it declares to be state."""
+        """Every attribute name that the code mentions, and the names that it declares with `stateful`."""
         self.parts = collections.defaultdict[str, list[str]](list)
         self.met: set[str] = set()
         self.has_secrets = False
@@ -118,11 +127,11 @@ class _Walk:
             return
         self._entered[name, id(value)] = value  # several helpers may use one large table
         description = self._describe(name, value, name.rpartition(".")[2])
-        is_place = isinstance(value, str) and _PLACE.fullmatch(value) and value.rfind("/") > 0  # "/think" is not
+        is_place = isinstance(value, str) and _PLACE.fullmatch(value) and value.rfind("/") > 0  # "/think" is not a path
         self.parts[name].append(_A_PLACE if is_place else description)
 
     def _met_before(self, name: str, value: Any) -> str | None:
-        """Where `value` was first met, which tells it from others of its kind. None if that is here."""
+        """Return where `value` was first seen, which distinguishes it from similar objects, or None if it is new."""
         if id(value) in self._expanded:
             return self._expanded[id(value)][1]
         self._counts[name] += 1
@@ -158,7 +167,7 @@ class _Walk:
         return repr(public)
 
     def _data(self, name: str, value: Any, key: str) -> str | None:
-        """What `value` holds, if it is of a kind that Python or an array library has for data."""
+        """Describe the content of `value` if it is built-in data or an array, and otherwise return None."""
 
         def each(items: Iterable[Any]) -> list[str]:
             return [self._describe(name, item, key) for item in items]
@@ -234,7 +243,7 @@ class _Walk:
         return public + (first if first and "<locals>" in function.__code__.co_qualname else "")
 
     def _object(self, name: str, value: Any) -> str:
-        """An instance, a class or a module is bound by its kind. If it is the user's, so are its attributes."""
+        """Describe an instance, class or module by its name. If it is the user's own, its attributes are bound too."""
         if inspect.ismodule(value):
             title, is_open = value.__name__, self._is_own(value.__name__)
         else:
@@ -255,7 +264,7 @@ class _Walk:
         return title
 
     def _members(self, value: Any) -> list[tuple[str, Any]]:
-        """With those of base classes that are overridden, which `super` can reach."""
+        """List the members of `value`, including overridden ones of its base classes, which `super` can reach."""
         if inspect.ismodule(value):
             return [(key, member) for key, member in vars(value).items() if not key.startswith("__")]
         members, is_class = [], inspect.isclass(value)
@@ -275,7 +284,7 @@ class _Walk:
 
 
 def _order(item: Any) -> str:
-    """For a set's items: the same in every process, where the order in which objects are met matters."""
+    """Return a sort key for a set's items that is the same in every process, since their order affects digests."""
     if isinstance(item, str | int | float):
         return ""
     return re.sub(r" at 0x\w+", "", f"{getattr(item, '__qualname__', '')} {getattr(item, '__dict__', item)!r}")
@@ -283,7 +292,8 @@ def _order(item: Any) -> str:
 
 def _is_special_method(name: str, member: Any, owner: Any) -> bool:
     """Whether `member` is one that the user wrote, and that can run once `owner` exists."""
-    if not inspect.isfunction(member) or name == "__hash__":  # attrs writes one with a number of this process in it
+    # Attrs generates a `__hash__` that contains a number specific to this process.
+    if not inspect.isfunction(member) or name == "__hash__":
         return False
     if name in _CONSTRUCTORS and not inspect.isclass(owner):
         return False

@@ -1,6 +1,6 @@
-"""A grader that is given as a Python object, written out as a module with the helpers and constants that it uses.
+"""Writing out a grader that is a Python object as a module, with the helpers and constants that it uses.
 
-The script that holds such a grader also trains, so it cannot be imported to grade again.
+The script that defines such a grader also starts training, so it cannot simply be imported for regrading.
 """
 
 import ast
@@ -25,9 +25,9 @@ class Definition:
     statements: list[str] = field(default_factory=list)
     is_complete: bool = True
     format_1: list[str] = field(default_factory=list)
-    """What a plan of format 1 is bound to. It must stay as it is, or those runs could not be resumed."""
+    """The statements that a format 1 plan is bound to. They must not change, or those runs could not be resumed."""
     guessed_state: list[str] = field(default_factory=list)
-    """The values that format 1 leaves out, as ones that the grader might change."""
+    """The values that format 1 leaves out because the grader might mutate them."""
 
     @property
     def module(self) -> str | None:
@@ -38,7 +38,7 @@ class Definition:
 
 
 def define(grader: Any, is_secret: Any) -> Definition:
-    """`is_secret` tells from a name whether its value must be kept out."""
+    """Build the definition of `grader`. `is_secret(name)` says whether the value of that name must be left out."""
     return _Walk(is_secret).of(grader)
 
 

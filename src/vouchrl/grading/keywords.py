@@ -45,5 +45,5 @@ def grader_keywords(
 
 
 def as_completion(prompt: Prompt, messages: list[Message]) -> str | list[Message]:
-    """What followed `prompt`, as graders get it: text after a text prompt, and messages after messages."""
+    """Return a completion as graders receive it: as text if the prompt is text, and otherwise as messages."""
     return str(messages[0]["content"]) if isinstance(prompt, str) else messages

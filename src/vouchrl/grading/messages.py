@@ -24,7 +24,7 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     request_id: str
     process_id: int
-    """With `request_id`, it lets the parent refuse scores that are for another batch or from a fork."""
+    """With `request_id`, this lets the parent reject scores that are for another batch or come from a forked child."""
     scores: list[Score] | VouchError
     logs: HeldLogs
     executed_by: str | None = None

@@ -1,4 +1,4 @@
-"""A reward function in one process, in several, or on Ray."""
+"""Opening a reward function in one process, in several, or on Ray."""
 
 import functools
 from contextlib import ExitStack, closing
@@ -11,7 +11,7 @@ from vouchrl.grading.pool import GraderPool, LocalWorkers
 from vouchrl.grading.process import ProcessGrader, parse_spec
 
 GRADER_SECONDS = 300.0
-"""The default for one grader over one batch."""
+"""The default timeout for one call of a grader on one batch."""
 
 
 def open_function(

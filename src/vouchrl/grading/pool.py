@@ -17,20 +17,21 @@ from vouchrl.grading.scores import LOG_HOOKS
 T = TypeVar("T")
 R = TypeVar("R")
 
-_SHARES_A_WORKER = 2  # so that a slow share, or a lost worker's, does not keep the others waiting long
+# Each batch is cut finer than the pool, so that a slow or retried share does not leave the other workers idle for long.
+_SHARES_A_WORKER = 2
 
 
 class Workers(Protocol):
     size: int
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """On a free worker, from any thread. Raises `Fault` if the worker is lost, and replaces it."""
+        """Call `method` on a free worker, from any thread. If the worker is lost, replace it and raise `Fault`."""
 
     def close(self) -> None: ...
 
 
 class LocalWorkers:
-    """Objects that each stand for a process, and start another when it is lost."""
+    """Local workers. Each member wraps one process, and restarts it if it dies."""
 
     def __init__(self, members: Sequence[Any]) -> None:
         self.size, self._members, self._idle = len(members), members, queue.SimpleQueue[Any]()
@@ -50,7 +51,10 @@ class LocalWorkers:
 
 
 def in_threads(work: Callable[[T], R], shares: Sequence[T], threads: int) -> list[R]:
-    """The first error is raised at once. The shares that are under way end when their workers are closed."""
+    """Map `work` over `shares` in threads, and raise the first error at once.
+
+    Shares that are still running then end when their workers are closed.
+    """
     pool = ThreadPoolExecutor(threads)
     try:
         futures = [pool.submit(work, share) for share in shares]
@@ -62,7 +66,7 @@ def in_threads(work: Callable[[T], R], shares: Sequence[T], threads: int) -> lis
 
 
 def _shares(prompts: Sequence[Any], workers: int) -> list[slice]:
-    """Runs of whole groups, since a grader may compare the answers to one prompt."""
+    """Split a batch into slices of whole groups, since a grader may compare the completions of one prompt."""
     least = math.ceil(len(prompts) / (workers * _SHARES_A_WORKER)) if workers > 1 else len(prompts)
     starts = [0]
     for place in range(1, len(prompts)):

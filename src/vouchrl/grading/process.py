@@ -24,13 +24,13 @@ from vouchrl.grading.messages import Reply, Request
 from vouchrl.grading.scores import LOG_HOOKS, AteMemory, Hung
 
 _LOAD_SECONDS = 300.0  # importing a grader may mean importing torch, or fetching a model
-_WATCH_SECONDS = 0.05  # between looks at its memory
+_WATCH_SECONDS = 0.05  # the interval between checks of the grader's memory
 
 
 class Grader(Protocol):
     name: str
     keywords: list[str]
-    """Those that it asks for by name."""
+    """The keyword arguments that the grader names in its signature."""
     required: list[str]
 
     def __call__(self, **keywords: Any) -> list[Score]: ...
@@ -93,13 +93,13 @@ class ProcessGrader:
         data = {key: value for key, value in keywords.items() if key not in LOG_HOOKS}
         request = Request(uuid.uuid4().hex, data, None if self._takes_any else self.keywords, threaded, watched)
         try:
-            with contextlib.suppress(OSError):  # a dead process shows in the reply
+            with contextlib.suppress(OSError):  # if the process has died, the receive below reports it
                 self._connection.send(request)
             reply = self._receive(self._timeout)
             if not isinstance(reply, Reply) or (reply.request_id, reply.process_id) != (request.id, self._root.pid):
                 raise Fault(f"grader {self.name} sent an answer that is not to this batch")
         except BaseException:
-            self.close()  # after Ctrl-C too, or its next answer would be this one's
+            self.close()  # also after Ctrl-C, or the next request would receive this one's reply
             raise
         return reply
 

@@ -1,4 +1,4 @@
-"""What a grader's answer has to be, and the checks round a grader that runs in this process."""
+"""Validating a grader's output, and guarding calls to a grader that runs in this process."""
 
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _LARGEST = 3.4e38  # TRL keeps rewards in float32
 
 
 class NotFinite(Fault):
-    """A score is NaN, infinite or no number."""
+    """A score is NaN, infinite or not a number."""
 
 
 class WrongCount(Fault):
@@ -26,11 +26,11 @@ class WrongCount(Fault):
 
 
 class Hung(Fault):
-    """The grader passed its limit on time."""
+    """The grader exceeded its time limit."""
 
 
 class AteMemory(Fault):
-    """The grader passed its limit on memory."""
+    """The grader exceeded its memory limit."""
 
 
 def as_number(value: Any) -> float | None:
@@ -63,7 +63,7 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 
 
 class HeldLogs:
-    """Stands in for the log hooks, so that a try which ends in a fault logs nothing."""
+    """Buffers calls to the log hooks, so that an attempt which ends in a fault logs nothing."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
@@ -81,8 +81,11 @@ class HeldLogs:
 
 
 @contextmanager
-def one_try(name: str, keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The keywords for one call of a grader. Whatever the block raises becomes a fault that holds no secret."""
+def guarded_attempt(name: str, keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the keywords for one call of a grader.
+
+    Any exception in the block becomes a fault with its secrets removed.
+    """
     logs = HeldLogs()
     try:
         with forks_end_here():
@@ -105,7 +108,7 @@ def guarded(name: str, grader: Callable[..., Any]) -> Callable[..., list[Score]]
     """`grader`, with its scores checked and its faults retried."""
 
     def attempt(keywords: dict[str, Any]) -> list[Score]:
-        with one_try(name, keywords) as given:
+        with guarded_attempt(name, keywords) as given:
             return checked_scores(name, grader(**given), len(keywords["completions"]))
 
     return lambda **keywords: retrying(lambda: attempt(keywords), DEFAULT_RETRIES)
@@ -119,7 +122,7 @@ def guarded_async(name: str, grader: Callable[..., Awaitable[Any]]) -> Callable[
         failures = 0
         while True:
             try:
-                with one_try(name, keywords) as given:
+                with guarded_attempt(name, keywords) as given:
                     return checked_scores(name, await grader(**given), len(keywords["completions"]))
             except Fault as fault:
                 failures += 1

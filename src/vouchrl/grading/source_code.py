@@ -22,18 +22,18 @@ def library_folders() -> tuple[str, ...]:
 
 @functools.cache
 def source_of(code: types.CodeType) -> str | None:
-    """It is read once, since the file may be edited while the run goes on."""
+    """Return a function's normalised source. It is cached, since the file may be edited during the run."""
     if (node := syntax_of(code)) is None:
         return None
     if not isinstance(node, ast.Lambda):
-        node.decorator_list = []  # a decorator shows as the wrapper that it made
-    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)  # they are bound as values
+        node.decorator_list = []  # a decorator is bound through the wrapper that it made
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)  # defaults are bound as values
     return ast.unparse(node)
 
 
 @functools.cache
 def _module_source(name: str, package: str | None) -> str:
-    """That of one of the user's modules, found without running it. Empty for any other."""
+    """Return the normalised source of one of the user's modules without importing it, or "" for any other module."""
     spec, path = None, None
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
         for part in itertools.accumulate(importlib.util.resolve_name(name, package).split("."), "{}.{}".format):

@@ -19,7 +19,7 @@ from vouchrl.core.forks import forks_end_here
 from vouchrl.core.python_secrets import secrets_in
 from vouchrl.core.secrets import remember
 from vouchrl.grading.messages import MARKER, Reply, Request
-from vouchrl.grading.scores import HeldLogs, checked_scores, one_try
+from vouchrl.grading.scores import HeldLogs, checked_scores, guarded_attempt
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -79,9 +79,12 @@ def _files(source: str, grader: Any) -> dict[str, str]:
 
 
 def _end_with_parent(lifeline: int) -> None:
-    """The parent holds the pipe's other end, which closes however it dies."""
+    """Kill this process group when the parent dies.
+
+    The parent holds the other end of the `lifeline` pipe, which closes however it dies.
+    """
     if sys.platform == "linux":
-        # The kernel sends the signal itself, which works even while a grader holds the interpreter's lock.
+        # The kernel sends the signal itself, which works even while a grader holds the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -95,7 +98,10 @@ def _end_with_parent(lifeline: int) -> None:
 
 
 class _Executions:
-    """Notes which file runs code that names `MARKER`. The hook goes in at first use, since it slows every import."""
+    """Records which file executes code that names `MARKER`.
+
+    The audit hook is installed only on first use, since it slows every import.
+    """
 
     def __init__(self) -> None:
         self.caller: str | None = None
@@ -116,7 +122,7 @@ def _loop() -> Any:
 def _answer(grader: Any, name: str, request: Request) -> Reply:
     logs, accepted = HeldLogs(), request.accepted
     try:
-        with one_try(name, {**request.keywords, **logs.hooks()}) as given:
+        with guarded_attempt(name, {**request.keywords, **logs.hooks()}) as given:
             output = grader(**{key: value for key, value in given.items() if accepted is None or key in accepted})
             if inspect.isawaitable(output):
                 output = _loop().run_until_complete(output)
@@ -131,7 +137,8 @@ def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
     for inherited in (descriptor, lifeline):
         os.set_inheritable(inherited, False)
     connection, executions = Connection(descriptor), functools.cache(_Executions)
-    os.register_at_fork(after_in_child=connection.close)  # a fork that held it would hide this process's death
+    # A child that kept the socket open would hide this process's death.
+    os.register_at_fork(after_in_child=connection.close)
     try:
         grader = load(source, name)
     except InputError as error:

@@ -1,1 +1,1 @@
-"""The OpenEnv wire: a client, episodes played over it, and serving."""
+"""The OpenEnv protocol: a client, playing episodes through it, and serving environments."""

@@ -1,4 +1,4 @@
-"""From a server's action schema to instructions and tools for a policy, and from its replies back to actions."""
+"""Turning a server's action schema into instructions and tools for a policy, and the policy's replies into actions."""
 
 import contextlib
 import json
@@ -146,7 +146,7 @@ class ActionSpace:
             return found
         field = self.fields[self._plain]
         is_free_text = self.is_free_text
-        # Free text may well contain JSON, so there only a reply that is nothing but the action counts as one.
+        # Free text may itself contain JSON, so it is parsed as a JSON action only if the whole reply is one object.
         if found is not None and self._plain in found and (not is_free_text or (text[0], text[-1]) == ("{", "}")):
             return found
         # A schema's `x-arguments` says which field the words after a choice fill, as in "label bug".
@@ -184,7 +184,7 @@ def kinds_of(field: Schema) -> set[str]:
 
 
 def choices_of(field: Schema) -> list[Any]:
-    """Every value of the field, or none if it has many."""
+    """Return every value that the field allows, or an empty list if there are too many to list."""
     choices: list[Any] = []
     for part in _variants(field):
         low = part.get("minimum", part.get("exclusiveMinimum", float("-inf")) + 1)
@@ -213,7 +213,7 @@ def _spelled(value: Any) -> str:
 
 
 def _one_value(text: str, field: Schema) -> Any:
-    """The one choice or number that `text` names. Naming several is no answer."""
+    """Return the single choice or number that `text` names. Raises `Mistake` if it names none or several."""
     choices = {_spelled(choice): choice for choice in choices_of(field)}
     if text in choices:
         return choices[text]

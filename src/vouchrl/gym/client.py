@@ -50,7 +50,7 @@ def token_from(variable: str | None) -> str | None:
 
 
 class Endpoint:
-    """Where a server is, and how to be let in. It prints without its secrets."""
+    """A server's address and credentials. Its `str` leaves out the secrets."""
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 30.0) -> None:
         try:
@@ -124,8 +124,9 @@ class Endpoint:
     def open(self) -> "Session":
         """A session that the server has admitted. A full server raises `ServerError` with `CAPACITY_REACHED`."""
         try:
-            # The library's own thread answers the server's pings while we generate. Ours keep proxies awake, but may
-            # go unanswered, since an environment that computes on its event loop is slow and not dead.
+            # The library's own thread answers the server's pings while we generate. Our pings keep proxies from closing
+            # the connection, but have no timeout, since an environment that computes on its event loop answers late
+            # without being dead.
             connecting = connect(
                 self._url("ws", "/ws"),
                 additional_headers=self._headers,
@@ -136,14 +137,14 @@ class Endpoint:
                 close_timeout=_CLOSE_SECONDS,
                 max_size=MESSAGE_LIMIT,
             )
-            socket = connecting.__enter__()  # `Session.close` is its exit
+            socket = connecting.__enter__()  # `Session.close` closes it
         except InvalidStatus as error:
             raise self._refusal(error.response.status_code, "/ws") from error
         except (OSError, WebSocketException) as error:
             raise Fault(f"cannot reach {self}: {described(error)}") from error
         session = Session(self, socket)
         try:
-            session.state()  # a server accepts the socket first, and says that it is full only afterwards
+            session.state()  # a full server accepts the socket first, and reports that it is full only afterwards
         except BaseException as error:
             # An environment need not have a state before its first reset.
             if not isinstance(error, ServerError) or error.code not in ("EXECUTION_ERROR", "VALIDATION_ERROR"):
@@ -181,7 +182,8 @@ class Session:
         where, kind = self.endpoint, request["type"]
         self._is_idle = False
         try:
-            with contextlib.suppress(ConnectionClosed):  # its last words may still be waiting to be read
+            # The server's final error message may still be waiting to be read.
+            with contextlib.suppress(ConnectionClosed):
                 self._socket.send(json.dumps(request))
             reply = _json_object(self._socket.recv(where.timeout))
         except TimeoutError as error:

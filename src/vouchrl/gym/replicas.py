@@ -1,4 +1,4 @@
-"""One server, or several alike: sessions spread by capacity, and move when their server is lost."""
+"""Replicas of one server. Sessions are balanced by capacity, and move to another replica if theirs is lost."""
 
 import logging
 import math
@@ -17,9 +17,9 @@ from vouchrl.core.retry import report, stopping
 from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
 
 REST_SECONDS = 30.0
-"""Before a lost replica is tried again."""
+"""How long to wait before trying a lost replica again."""
 
-_LONGEST_PAUSE = 4.0  # seconds between tries while a server is away
+_LONGEST_PAUSE = 4.0  # the longest wait between attempts while a server is down, in seconds
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 class _Replica:
     endpoint: Endpoint
     capacity: int
-    """The most that it may have: a server tells its capacity only when it is full."""
+    """An upper bound on its sessions. A server reports its real capacity only when it is full."""
     lost_at: float | None = None
 
 
 class Replicas:
     def __init__(self, endpoints: Sequence[Endpoint], max_connections: int, reconnect_timeout: float = 0.0) -> None:
-        """`reconnect_timeout` is how many seconds to wait when none answers, as during a restart."""
+        """`reconnect_timeout` is how many seconds to wait when no replica answers, as during a restart."""
         self.endpoints, self._most, self._patience = list(endpoints), max_connections, reconnect_timeout
         self._all = [_Replica(endpoint, max_connections) for endpoint in endpoints]
         self._turn, self._lock = launched_rank(), threading.Lock()
@@ -48,7 +48,7 @@ class Replicas:
         return [replica.endpoint for replica in self._usable()]
 
     def lose(self, endpoint: Endpoint, fault: Fault) -> None:
-        """Leave a replica out until it is seen to be back. The last one is never left out."""
+        """Stop using a replica until it answers again. The last live replica is never dropped."""
         with self._lock:
             replica = self._all[self.endpoints.index(endpoint)]
             if replica.lost_at is not None or len(self._usable()) == 1:
@@ -73,22 +73,24 @@ class Replicas:
         for replica in self._all:
             if replica.lost_at is not None and time.monotonic() > replica.lost_at + REST_SECONDS:
                 replica.lost_at = math.inf
-                threading.Thread(target=self._is_back, args=[replica], daemon=True).start()  # it may take a timeout
+                # The check may block until its timeout.
+                threading.Thread(target=self._is_back, args=[replica], daemon=True).start()
 
     def _open_anywhere(self, pool: ThreadPoolExecutor, wanted: int, was_away: bool) -> list[Session]:
         last = self.live()[0]
         try:
-            if was_away:  # what answers now may be another program
+            if was_away:  # a different program may now be at that address
                 self.require_alike(last)
             return self._open(pool, wanted, self._usable())
-        except Fault as fault:  # the last one has failed too, as in a rolling restart, so the others get no more rest
+        # The last live replica failed too, as in a rolling restart, so try the lost ones at once.
+        except Fault as fault:
             if not any(self._is_back(replica) for replica in self._all if replica.lost_at is not None):
                 raise
             if was_away:
                 self.lose(last, fault)
         return self._open(pool, wanted, self._usable())
 
-    def _open_patiently(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
+    def _open_with_retries(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
         deadline, pause, was_away = time.monotonic() + self._patience, 0.25, False
         while True:
             try:
@@ -105,14 +107,15 @@ class Replicas:
             pause, was_away = min(2 * pause, _LONGEST_PAUSE), True
 
     def admit(self, pool: ThreadPoolExecutor, wanted: int) -> list[Session]:
-        """As many sessions as there is room for, and at least one.
+        """Open as many of the `wanted` sessions as there is room for, and at least one.
 
-        Episodes are given to sessions only afterwards, so that a wave does not depend on which socket won a race.
+        Episodes are assigned to sessions only afterwards, so that a wave of episodes does not depend on which socket
+        connected first.
         """
         self._look_for_lost()
         timeout = self.endpoints[0].timeout
         deadline, pause = math.inf, 0.05
-        while not (opened := self._open_patiently(pool, min(wanted, self._most))):
+        while not (opened := self._open_with_retries(pool, min(wanted, self._most))):
             deadline = min(deadline, time.monotonic() + timeout)
             if time.monotonic() + pause > deadline:
                 raise Fault(f"{self} stayed full for {timeout:g} s (CAPACITY_REACHED)")
@@ -121,13 +124,19 @@ class Replicas:
         return opened
 
     def another(self, lost: Endpoint) -> Session | None:
-        """A session elsewhere, if there is room now. To wait could be to wait for this wave's own sessions."""
+        """Open a session on another replica if one has room now.
+
+        It does not wait, since the sessions that fill the replicas may belong to this same wave.
+        """
         with ThreadPoolExecutor(1) as pool, suppress(Fault):
             return next(iter(self._open(pool, 1, [one for one in self._usable() if one.endpoint is not lost])), None)
         return None
 
     def _open(self, pool: ThreadPoolExecutor, wanted: int, replicas: list[_Replica]) -> list[Session]:
-        """Empty where all are full. What one replica turns away is offered to the others."""
+        """Open up to `wanted` sessions, or none if all replicas are full.
+
+        One that a replica refuses goes to the others.
+        """
         with self._lock:
             self._turn += 1  # so that small waves, and the ranks of a run, do not all begin with the same replica
             first = self._turn % max(len(replicas), 1)
@@ -159,7 +168,7 @@ class Replicas:
 
 
 class MovingSession:
-    """A session that, when its server is lost, is played again from its seed and actions on another."""
+    """A session that survives the loss of its server, by replaying its reset and actions on another replica."""
 
     def __init__(self, replicas: Replicas, session: Session) -> None:
         self._replicas, self._session = replicas, session
@@ -193,7 +202,7 @@ class MovingSession:
                 return outcome
 
     def _move(self, fault: Fault) -> bool:
-        """Whether another replica now stands where this one did, having given all the same answers."""
+        """Replay the episode on another replica. Returns whether one had room and gave all the same answers."""
         self._replicas.lose(self._session.endpoint, fault)
         if (session := self._replicas.another(self._session.endpoint)) is None:
             return False
@@ -206,11 +215,14 @@ class MovingSession:
             except ServerError as error:
                 return error.code
 
-        return all(_seen(answer(request)) == _seen(before) for request, before in self._history)
+        return all(_comparable(answer(request)) == _comparable(before) for request, before in self._history)
 
 
-def _seen(answer: Outcome | str) -> Any:
-    """Metadata often holds the time, or an episode's id."""
+def _comparable(answer: Outcome | str) -> Any:
+    """Return the part of an answer that replicas must agree on.
+
+    Metadata is left out, as it often holds a time or an id.
+    """
     if isinstance(answer, str):
         return answer
     return {**answer.observation, "metadata": None}, answer.reward, answer.done

@@ -32,7 +32,7 @@ def _started(project: StrPath | None, options: dict[str, Any]) -> Verifier:
 
 
 def setup(project: StrPath | None = None, *, sandbox: bool = True) -> dict[str, Any]:
-    """Install what is missing, build the worker, and see that it tells a proof from a cheat."""
+    """Install what is missing, build the worker, and check that it accepts a proof and rejects cheats."""
     folder = toolchain.project_folder(project)
     if folder is None or toolchain.lake() is None:
         install("lean4")
@@ -64,7 +64,8 @@ def check(
 ) -> dict[str, Any]:
     """Check each row's `completion` against its `statement`. `options` are those of `Verifier`.
 
-    It passes if each proof is accepted, or where a row has an `expect`, is as that says. `out` gets a record.
+    The check passes if every proof is accepted or, in rows that have an `expect`, gets the expected outcome. If `out`
+    is given, a signed record is written there.
     """
     rows = read_table(Path(cases), ["id", "completion", "expect", *STATEMENT_COLUMNS], encoding=encoding)
     pairs, sides = [], []

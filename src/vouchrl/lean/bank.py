@@ -15,7 +15,7 @@ EXAMPLES = [
     ]
     for role, content in zip(("user", "assistant"), example, strict=True)
 ]
-"""A small model that has seen no proof writes none, and so earns nothing to learn from."""
+"""Few-shot examples. Without them a small model writes no valid proof, and so gets no reward to learn from."""
 
 _NAMES = {"train": ["abc", "mnk", "xyz"], "test": ["ijl", "uvw", "rst"]}
 
@@ -101,7 +101,7 @@ def problem(seed: int, split: str = "train", level: int | None = None) -> Proble
 
 
 def groups_of_proofs(groups: int, size: int) -> list[tuple[str, str]]:
-    """Whole files that prove the first statements, `size` different ones for each."""
+    """Return (statement, proof file) pairs: `size` distinct proofs for each of the first `groups` problems."""
     pairs = []
     for seed in range(groups):
         posed = problem(seed)

@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The flags of `vouchrl lean ceiling` that are its own."""
+    """The flags that are specific to `vouchrl lean ceiling`."""
 
     cases: Path | None = None
     harvest: int | None = None
@@ -73,7 +73,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Protocol:
-    """What is to be run. It is fixed without Lean, so that a registration can be checked anywhere."""
+    """The cases and thresholds to run. Building it needs no Lean, so that a registration can be checked anywhere."""
 
     cases: list[Case]
     harvest: int
@@ -107,7 +107,7 @@ class Protocol:
 
 @contextlib.contextmanager
 def exclusive(options: Options, out: Path, needed_mib: float) -> Iterator[None]:
-    """A registered run has the machine to itself, as far as other such runs go, and room enough."""
+    """For a registered run, wait until no other is running on this machine, and check free memory and disk."""
     if options.exploratory:
         yield
         return
@@ -165,11 +165,13 @@ class CeilingRun:
             result["not_checked"].append("both sides: only the measurements were asked for")
         if not options.measure_only and options.only != "good":
             cheats = [case for case in self._protocol.cases if case.side == "adversarial"]
-            self._try(cheats)
+            self._run_cases(cheats)
             self._ablate(cheats)
         if not options.measure_only and options.only != "adversarial":
             good = [case for case in self._protocol.cases if case.side == "good"]
-            self._try(self._compiling(good + known_good.harvested(self._verifier.toolchain, self._protocol.harvest)))
+            self._run_cases(
+                self._compiling(good + known_good.harvested(self._verifier.toolchain, self._protocol.harvest))
+            )
         if options.skip_measure:
             result["not_checked"].append("speed and memory: skipped")
         else:
@@ -194,7 +196,7 @@ class CeilingRun:
         reasons = list(zip(cases, in_threads(why_not, cases, verifier.workers), strict=True))
         self._result["excluded"] = [{"id": case.id, "why": why} for case, why in reasons if why]
         kept = [case for case, why in reasons if not why]
-        given = {case.category for case in cases if ":" in case.id}  # each source of others' proofs
+        given = {case.category for case in cases if ":" in case.id}  # the external sources of proofs
         for source in sorted(given - {case.category for case in kept}) if kept else ["any source"]:
             self._result["problems"].append(f"no known-good proof from {source} compiles")
         return kept
@@ -208,7 +210,7 @@ class CeilingRun:
             found += zip(own, verdicts, strict=True)
         return [(case, verdict) for case, verdict in found if verdict.outcome != "error" or not self._is_late]
 
-    def _try(self, cases: list[Case]) -> None:
+    def _run_cases(self, cases: list[Case]) -> None:
         log.info("checking %d %s cases", len(cases), cases[0].side if cases else "good")
         for case, verdict in self._verdicts(cases):
             details = {"completion": cut(case.completion), "reasons": verdict.reasons, "why": cut(verdict.explanation)}
@@ -234,6 +236,7 @@ class CeilingRun:
             reasons = Counter(reason for _, verdict in verdicts for reason in verdict.reasons)
             ablations[name] = {"cases": len(cheats), "accepted": len(paid), "ids": paid, "reasons": dict(reasons)}
             self._result["checked"].append(f"the {name} ablation, which accepts {len(paid)} of {len(cheats)} cheats")
-        # All of our own cheats are of false theorems. A user's may be a true one that only breaks the gate's rules.
+        # Our own cheats all claim false theorems, so the audit alone must reject them. A user's cheat may be a valid
+        # proof that only breaks the gate's rules.
         ours = {case.id for case in read_cases(CASES)} & set(ablations.get("gate-off", {}).get("ids", []))
         self._result["problems"] += [f"with the gate off, the audit accepts {name}" for name in sorted(ours)]

@@ -1,4 +1,4 @@
-"""From a model's completion to the Lean files that it may mean."""
+"""Extracting from a model's completion the Lean files that it may stand for."""
 
 import re
 import textwrap
@@ -11,11 +11,14 @@ _TACTIC = re.compile(
     r"\s*(aesop|apply|cases|constructor|decide|exact|grind|induction|intros?|linarith|nlinarith|norm_num|obtain|omega"
     r"|rcases|refine|ring|rw|simp|simp_all|sorry|unfold)(?![\w.'])"
 )
-"""A body that starts so is no term, which saves trying it as one."""
+"""A proof that starts with one of these is a tactic proof, so it need not also be tried as a term."""
 
 
 def _blocks(text: str) -> list[str]:
-    """The fenced Lean code. A fence that closes what the prompt opened ends the first block."""
+    """Return the fenced blocks of Lean code.
+
+    If the prompt opened a block, the text up to its closing fence is the first.
+    """
     blocks, lines, tag, is_first = [], list[str](), None, True
     rows = text.split("\n")
     for place, row in enumerate(rows):
@@ -35,7 +38,8 @@ def _blocks(text: str) -> list[str]:
             lines, is_first = [], False
         else:
             lines, tag, is_first = [], fence["tag"].lower(), False
-    if tag in ("", "lean", "lean4") and "".join(lines).strip():  # it ran out of tokens, or stopped at the fence
+    # The model ran out of tokens, or the closing fence was its stop string.
+    if tag in ("", "lean", "lean4") and "".join(lines).strip():
         blocks.append("\n".join(lines))
     return blocks if blocks or "```" not in text else re.findall(r"```(?:\w+\n|lean4? )?([^`]+)```", text)
 
@@ -54,8 +58,11 @@ def _has_theorem(code: str) -> bool:
     return any(found["kind"] in ("theorem", "lemma") for found in DECLARATION.finditer(blanked(code)))
 
 
-def _chosen(blocks: list[str], name: str | None) -> str:
-    """The last block that proves the theorem, after any helpers that only earlier blocks have. Else the last body."""
+def _choose_block(blocks: list[str], name: str | None) -> str:
+    """Return the last block that proves the theorem, preceded by any helpers that it needs from earlier blocks.
+
+    If no block proves it, return the last one that is neither empty nor a command such as `#check`.
+    """
     declaring = [place for place, block in enumerate(blocks) if _declares(block, name)]
     if proving := [place for place in declaring if not re.search(r"\bsorry\b", blanked(blocks[place]))]:
         block = blocks[proving[-1]]
@@ -71,7 +78,7 @@ def _chosen(blocks: list[str], name: str | None) -> str:
 
 
 def extract(statement: Statement, completion: str) -> str:
-    """The code that counts: a fenced block, or else the text without the prose round it."""
+    """Return the code to check: a fenced block, or else the text without the prose around it."""
     text = re.sub(
         r"(<[|\uff5c][^<>\n]{1,30}[|\uff5c]>|</s>)\Z",
         "",
@@ -80,7 +87,7 @@ def extract(statement: Statement, completion: str) -> str:
     thought, closing, after = text.rpartition("</think>")
     for part in [after, thought] if closing else [text]:
         if blocks := _blocks(part):
-            return _chosen(blocks, statement.name)
+            return _choose_block(blocks, statement.name)
         if part.strip():
             break
     text = after if closing else text
@@ -94,7 +101,10 @@ def extract(statement: Statement, completion: str) -> str:
 
 
 def readings(statement: Statement, completion: str) -> list[str]:
-    """Whole files, the likeliest first. There are several where it is unclear what the code leaves to the statement."""
+    """Return the whole Lean files that the completion may stand for, the likeliest first.
+
+    There are several if it is unclear which parts the completion expects the statement to supply.
+    """
     code = extract(statement, completion)
     if statement.name == EXAMPLE_NAME:
         code = with_named_example(code)
@@ -109,7 +119,7 @@ def readings(statement: Statement, completion: str) -> list[str]:
     first = code if end else _needed_preamble(statement, plain) + textwrap.dedent(code)
     if known <= repeated | {""} or not (end or known & repeated - {""}):
         return [first]
-    # It repeats only a part of what stands before the theorem, so it may count on the rest.
+    # The code repeats only part of the statement's preamble, so it may rely on the rest.
     imports = "".join(f"import {module}\n" for module in dict.fromkeys([*statement.imports, *header(code)[0]]))
     return [first, "".join([imports, *given, "\n", *(command for command in own if _words(command) not in known)])]
 

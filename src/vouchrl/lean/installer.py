@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def install(name: str) -> None:
-    """From conda-forge, into a prefix of its own."""
+    """Install a package from conda-forge into a prefix of its own, unless it is already there."""
     if installed(name):
         return
     require_extra("lean")
@@ -49,7 +49,7 @@ def install(name: str) -> None:
             raise InputError(f"Lean needs {_LEAN_GIB} GiB free in {home()}; VOUCHRL_LEAN_HOME can name another folder")
         try:
             asyncio.run(fetch())
-        except Exception as error:  # the library raises a kind of its own for each stage
+        except Exception as error:  # rattler raises a different exception type at each stage
             raise Fault(f"cannot install {name} from conda-forge: {described(error)}") from error
         (home() / name / ".finished").touch()
         shutil.rmtree(cache, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Proofs that others wrote, and the plain compiler's word on whether they hold."""
+"""Known-good proofs that others wrote, and checking with plain `lean` that they compile."""
 
 import hashlib
 import os
@@ -29,7 +29,7 @@ def _case(name: str, category: str, whole: str) -> Case:
 
 
 def _theorems(file: Path) -> Iterator[tuple[str, str]]:
-    """Each theorem's name, and a file that has it under another name, with the scopes that it stood in."""
+    """Yield each theorem's name, and a Lean file that restates it under a new name within its original scopes."""
     scopes: list[list[str]] = [[]]
     for command in commands(file.read_text(encoding="utf-8")):
         code = blanked(command)
@@ -48,7 +48,10 @@ def _theorems(file: Path) -> Iterator[tuple[str, str]]:
 
 
 def harvested(toolchain: Toolchain, count: int) -> list[Case]:
-    """A fixed sample of the theorems of Lean's library. The originals stay in scope, so they are not for training."""
+    """Return a fixed sample of the theorems in Lean's library.
+
+    The original theorems remain in scope and could simply be cited, so these cases are unfit for training.
+    """
     folder = toolchain.root / "src" / "lean" / "Init" / "Data"
     if not count:
         return []
@@ -66,7 +69,7 @@ def harvested(toolchain: Toolchain, count: int) -> list[Case]:
 def from_data(
     source: str, part: str, column: str | None, revision: str | None, encoding: str | None = None
 ) -> tuple[list[Case], dict[str, Any]]:
-    """The whole proofs in the rows `part` of a file or Hub data set, and what identifies them."""
+    """Load whole proofs from the row range `part` of a file or Hub data set. Returns the cases and their provenance."""
     if not (ends := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", part)) or int(ends[1]) >= int(ends[2]):
         raise InputError(f"--slice takes FIRST:END, such as 0:500, not {one_line(part, 40)!r}")
     first, end = int(ends[1]), int(ends[2])
@@ -103,7 +106,10 @@ def _hub_rows(name: str, first: int, end: int, revision: str | None) -> tuple[li
 
 
 def why_not_compiling(launcher: Launcher, code: str, seconds: float, memory_mib: int) -> str | None:
-    """Asks the `lean` program itself, so that the filter shares nothing with the verifier that it is for."""
+    """Return why `code` does not compile, or None if it does.
+
+    It runs `lean` itself, so that this filter shares no code with the verifier under test.
+    """
     lean = [str(launcher.toolchain.root / "bin" / "lean"), "--stdin", "--threads=1", f"--memory={memory_mib + 8192}"]
     prefix = [*launcher.prefix[:1], "--die-with-parent", *launcher.prefix[1:]] if launcher.prefix else []
     with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""The verifier: warm workers, kept by the modules that they have imported."""
+"""The verifier: a pool of warm workers, each reused for statements that have the same imports."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
 from vouchrl.grading.pool import in_threads
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.installer import built_worker, sources_sha256
-from vouchrl.lean.process import Lost, Worker
+from vouchrl.lean.process import Worker, WorkerLost
 from vouchrl.lean.sandbox import Launcher
 from vouchrl.lean.source import Statement
 from vouchrl.lean.toolchain import find_toolchain
@@ -30,7 +30,7 @@ NO_SANDBOX_VARIABLE = "VOUCHRL_LEAN_NO_SANDBOX"
 
 _STATEMENT_SECONDS = 60.0
 _SEARCH_SECONDS = 300.0  # for a worker to index the library, at the first `exact?`
-_SPARE_WORKERS = 2  # kept for other imports than the busy ones have
+_SPARE_WORKERS = 2  # extra idle workers to keep, for other sets of imports than those in use
 _WORKER_MIB = {False: 512, True: 4096}  # with Lean's own library, and with a project's, which may be Mathlib
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def free_mib() -> float:
 
 
 def shares_of(pairs: Sequence[tuple[str, str]], workers: int) -> list[list[int]]:
-    """The places of the pairs, in parts that each have one statement, and with the same imports next to each other."""
+    """Split the indices of `pairs` into shares of one statement each, ordered so that equal imports are adjacent."""
     groups = defaultdict[str, list[int]](list)
     for place, (statement, _) in enumerate(pairs):
         groups[statement].append(place)
@@ -93,7 +93,7 @@ class Verifier:
         self._idle: list[Worker] = []
         """The least recently used first."""
         self._busy: dict[Worker, threading.Event | None] = {}
-        """For each, the event that is set if the `check_all` that it works for is interrupted."""
+        """Maps each busy worker to the event that is set if the `check_all` call that uses it is interrupted."""
         self._thread = threading.local()
         self.is_closed = False
 
@@ -112,7 +112,7 @@ class Verifier:
         self.end_idle_workers()
 
     def end_idle_workers(self) -> None:
-        """Give their memory back. Later checks start new ones."""
+        """End the idle workers to free their memory. Later checks start new ones."""
         with self._lock:
             while self._idle:
                 self._idle.pop().close()
@@ -166,7 +166,10 @@ class Verifier:
     def check_all(
         self, pairs: Sequence[tuple[str, str]], progress: Callable[[], object] | None = None, **options: Any
     ) -> list[Verdict]:
-        """The verdicts on pairs of a statement and a completion, in order. A group stays with one worker if it can."""
+        """Return the verdict on each (statement, completion), in order.
+
+        Proofs of one statement share a worker if they can.
+        """
         verdicts: dict[int, Verdict] = {}
         interrupted = threading.Event()
 
@@ -195,7 +198,7 @@ class Verifier:
         try:
             with self._worker(posed) as worker:
                 answer = worker.ask(request, watchdog)
-        except Lost as lost:
+        except WorkerLost as lost:
             if lost.reason in ("time_limit", "memory_limit"):
                 return Verdict(
                     "timeout" if lost.reason == "time_limit" else "rejected", [lost.reason], "audit", code=code
@@ -214,13 +217,15 @@ class Verifier:
         interrupted = getattr(self._thread, "interrupted", None)
         with self._lock:
             if self.is_closed or (interrupted and interrupted.is_set()):
-                raise Lost("worker_died", "the verifier is closed" if self.is_closed else "the check was interrupted")
+                raise WorkerLost(
+                    "worker_died", "the verifier is closed" if self.is_closed else "the check was interrupted"
+                )
             worker = self._take(posed)
             self._busy[worker] = interrupted
         try:
             yield worker
         except BaseException:
-            worker.close()  # its next answer would be this one's
+            worker.close()  # otherwise the next request would receive this one's answer
             raise
         finally:
             with self._lock:

@@ -15,10 +15,10 @@ from vouchrl.lean.sandbox import Launcher
 
 IMPORT_SECONDS = 600.0
 
-_OWN_LIMITS = {101: "time_limit", 102: "memory_limit"}  # its exit statuses where the audit passed a limit
+_OWN_LIMITS = {101: "time_limit", 102: "memory_limit"}  # the worker's exit statuses when the audit exceeds a limit
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """The worker gave no answer, and has been ended."""
 
     def __init__(self, reason: str, detail: str) -> None:
@@ -27,7 +27,7 @@ class Lost(Exception):
 
 
 class Worker:
-    """It ends by itself when this process does, since its socket closes."""
+    """A worker process. It exits by itself when this process does, since its socket closes."""
 
     def __init__(self, launcher: Launcher, program: Path, imports: tuple[str, ...]) -> None:
         self.imports, self.last_statement, self._is_ready = imports, "", False
@@ -58,19 +58,22 @@ class Worker:
         if not self._is_ready:
             if failure := self._read(IMPORT_SECONDS).get("failure"):
                 self.close()
-                raise Lost("bad_statement", f"its imports do not load: {failure.splitlines()[0]}")
+                raise WorkerLost("bad_statement", f"its imports do not load: {failure.splitlines()[0]}")
             self._is_ready = True
 
     def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        """`seconds` is the watchdog's. The worker keeps the request's own limits."""
+        """Send a request and wait up to `seconds` for the answer.
+
+        That is only a watchdog: the worker itself enforces the limits in the request.
+        """
         self.wait_until_ready()
         self.last_statement, self._requests = request["statement"], self._requests + 1
         request = {**request, "id": self._requests}
-        with contextlib.suppress(OSError):  # a dead worker shows in the reply
+        with contextlib.suppress(OSError):  # if the worker has died, the read below reports it
             self._socket.sendall(json.dumps(request, ensure_ascii=False).encode(errors="replace") + b"\n")
         if (answer := self._read(seconds)).get("id") != request["id"]:
             self.close()
-            raise Lost("worker_died", "the worker's answer is not to this proof")
+            raise WorkerLost("worker_died", "the worker's answer is not to this proof")
         return answer
 
     def _read(self, seconds: float) -> dict[str, Any]:
@@ -79,17 +82,17 @@ class Worker:
             return dict(json.loads(self._lines.readline()))
         except TimeoutError as error:
             self.close()
-            raise Lost("worker_died", f"the worker gave no answer within {seconds:g} s") from error
+            raise WorkerLost("worker_died", f"the worker gave no answer within {seconds:g} s") from error
         except (OSError, ValueError) as error:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             self.close()
             if reason := _OWN_LIMITS.get(self._process.returncode):
-                raise Lost(reason, "") from error
-            raise Lost("worker_died", f"the worker ended with status {self._process.returncode}") from error
+                raise WorkerLost(reason, "") from error
+            raise WorkerLost("worker_died", f"the worker ended with status {self._process.returncode}") from error
 
     def kill(self) -> None:
-        """From any thread. The one that is waiting for an answer then closes it."""
+        """Kill the worker, from any thread. The thread that is waiting for its answer then closes it."""
         if self.is_alive:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

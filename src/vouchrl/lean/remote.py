@@ -16,7 +16,10 @@ from vouchrl.lean.verdict import Verdict
 
 
 class RayVerifier:
-    """As `Verifier`, whose `options` these are. `workers` is by default as many as this host has cores."""
+    """A `Verifier` whose workers are Ray actors.
+
+    It takes the same `options`, and `workers` defaults to this host's number of cores.
+    """
 
     def __init__(
         self, address: str, project: StrPath | None = None, *, workers: int | None = None, **options: Any

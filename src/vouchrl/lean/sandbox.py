@@ -13,7 +13,10 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 
 
 def bubblewraps() -> list[str]:
-    """The system's comes first, since some systems allow namespaces to that path alone."""
+    """List the `bwrap` programs to try.
+
+    The system's is first, since some systems allow namespaces only to that path.
+    """
     ours = installed("bubblewrap")
     return [str(path) for path in (shutil.which("bwrap"), ours and ours / "bin" / "bwrap") if path]
 
@@ -22,7 +25,7 @@ def bubblewraps() -> list[str]:
 class Launcher:
     toolchain: Toolchain
     prefix: tuple[str, ...]
-    """What goes before a command. Empty without the sandbox."""
+    """The arguments that go before a command to run it in the sandbox. It is empty if the sandbox is off."""
 
     @classmethod
     def of(cls, toolchain: Toolchain, readable: Iterable[Path], sandbox: bool) -> "Launcher":
@@ -49,7 +52,7 @@ class Launcher:
 
     @property
     def environment(self) -> dict[str, str]:
-        """All that Lean is given, so that no secret reaches a candidate."""
+        """The only environment variables that Lean gets, so that no secret reaches a candidate proof."""
         variables = {"LEAN_PATH": ":".join(map(str, self.toolchain.search_path)), "LEAN_NUM_THREADS": "1"}
         # conda-forge builds Lean on the system's malloc, where it spends a quarter of its time.
         allocator = self.toolchain.root / "lib" / "libjemalloc.so.2"

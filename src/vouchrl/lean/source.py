@@ -1,4 +1,4 @@
-"""Reading Lean text without Lean, to assemble files. No verdict rests on it."""
+"""Approximate parsing of Lean source, used only to assemble files. Lean itself decides what is proved."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _OPENING, _CLOSING = "([{⟨⦃", ")]}⟩⦄"
 
 
 def blanked(text: str) -> str:
-    """`text` with its comments as spaces and its strings as underscores, and everything else in its place."""
+    """Replace comments with spaces and strings with underscores, keeping every other character at its offset."""
     parts, place = [], 0
     while found := _HIDDEN.search(text, place):
         start, end = found.span()
@@ -68,7 +68,7 @@ def commands(text: str) -> list[str]:
 
 
 def proof_start(text: str, declaration: int) -> int | None:
-    """Where the statement of the theorem that is declared at that place ends."""
+    """Return the offset at which a theorem's statement ends and its proof begins, searching from `declaration`."""
     code, depth, binders, is_matching = blanked(text), 0, 0, False
     tokens = r"[()\[\]{}⟨⟩⦃⦄]|:=|\b(?:letI?|haveI?|where|match)\b|\bfun\s*\||^[ \t]*\|(?=.*=>)"
     for token in re.compile(tokens, re.MULTILINE).finditer(code, declaration):
@@ -89,7 +89,7 @@ def proof_start(text: str, declaration: int) -> int | None:
 
 
 def statement_of(whole: str) -> str | None:
-    """A file whose last theorem is proved, as a statement. Earlier theorems keep their proofs."""
+    """Turn a file into a statement by replacing its last theorem's proof with `sorry`. Earlier proofs are kept."""
     theorems = list(THEOREM.finditer(blanked(whole)))
     end = proof_start(whole, theorems[-1].end()) if theorems else None
     return None if end is None else f"{whole[:end]}\n  := by sorry\n"
@@ -100,17 +100,18 @@ class Statement:
     text: str
     imports: tuple[str, ...]
     name: str | None
-    """Of its last theorem."""
+    """The name of the last theorem."""
     preamble: str
-    """What stands before that."""
+    """The text before that theorem."""
     opening: str
-    """All of it up to that theorem's proof."""
+    """The whole text up to that theorem's proof."""
 
     @classmethod
     def of(cls, text: str) -> "Statement":
         text = with_named_example(text.removeprefix("\ufeff"))
         code = blanked(text)
-        if unfinished := re.search(r":=(\s*by)?\s*\Z", code):  # as data for completing a proof has it
+        # Proof-completion data sets end their statements this way.
+        if unfinished := re.search(r":=(\s*by)?\s*\Z", code):
             text = text[: unfinished.start()] + ":= by sorry\n"
             code = blanked(text)
         sorries = list(re.finditer(r":=\s*(by\s+)?sorry\b", code))
@@ -119,7 +120,7 @@ class Statement:
         if not theorems:
             return cls(text, imports, None, text, text)
         before = commands(text[: theorems[-1].end()])
-        # `open X in` before the theorem must reach it past any helpers.
+        # An `open X in` before the theorem must still apply to it if helpers are inserted in between.
         scopes = re.findall(r"\b((?:open|set_option|variable) .*?) in\s", blanked(before[-1]))
         preamble = "".join(before[:-1]) + "".join(f"{scope}\n" for scope in scopes)
         end = sorries[-1].start() if sorries else proof_start(text, theorems[-1].end())
@@ -130,7 +131,7 @@ EXAMPLE_NAME = "the_example"
 
 
 def with_named_example(text: str) -> str:
-    """Lean keeps nothing of an `example`, so where there is no theorem the last one becomes a theorem."""
+    """Turn the last `example` into a named theorem if there is no theorem to prove, since Lean discards examples."""
     code = blanked(text)
     examples = list(re.finditer(r"^example\b", code, re.MULTILINE))
     has_own = any(re.search(r"\bsorry\b", part) and THEOREM.search(part) for part in commands(code))

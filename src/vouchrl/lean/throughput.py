@@ -13,8 +13,8 @@ from vouchrl.lean.bank import groups_of_proofs
 from vouchrl.lean.pool import Verifier
 
 
-def _forget_files(verifier: Verifier) -> None:
-    """Ask the kernel to drop the libraries from its cache. It keeps what another process has mapped."""
+def _drop_page_cache(verifier: Verifier) -> None:
+    """Ask the kernel to drop the libraries from its page cache. It keeps the pages that another process has mapped."""
     for folder in verifier.toolchain.search_path:
         for file in folder.rglob("*.olean*"):
             with contextlib.suppress(OSError), file.open("rb") as opened:
@@ -22,7 +22,7 @@ def _forget_files(verifier: Verifier) -> None:
 
 
 def _import_seconds(verifier: Verifier, header: str) -> float:
-    """Until a new worker's first verdict."""
+    """Time a new worker from its start to its first verdict."""
     verifier.end_idle_workers()
     return verifier.check(f"{header}theorem first : True := by sorry", "trivial").seconds
 
@@ -39,7 +39,7 @@ def throughput(verifier: Verifier, pairs: list[tuple[str, str]]) -> dict[str, An
 
 
 def pss_mib(verifier: Verifier) -> list[float | None]:
-    """Each worker's share of memory, with pages that several map divided among them."""
+    """Return each worker's proportional set size (PSS), which divides shared pages among their processes."""
     shares: list[float | None] = []
     for worker in verifier.live_workers():
         try:
@@ -50,10 +50,10 @@ def pss_mib(verifier: Verifier) -> list[float | None]:
 
 
 def measure(verifier: Verifier, header: str, groups: int) -> dict[str, Any]:
-    """On generated proofs that stand after `header`."""
+    """Measure import time, throughput and memory on generated proofs, each with `header` put before it."""
     files = {(stat.st_ino, stat.st_size) for path in verifier.toolchain.root.rglob("*") if (stat := path.lstat())}
     verifier.end_idle_workers()
-    _forget_files(verifier)
+    _drop_page_cache(verifier)
     imports = {"cold_import_s": _import_seconds(verifier, header), "warm_import_s": _import_seconds(verifier, header)}
 
     def pairs(count: int, size: int) -> list[tuple[str, str]]:

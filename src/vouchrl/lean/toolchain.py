@@ -30,7 +30,7 @@ def home() -> Path:
 
 
 def installed(name: str) -> Path | None:
-    """The prefix that a package was installed in, if that was finished."""
+    """Return the prefix that a package was installed in, or None if its installation has not finished."""
     return home() / name if (home() / name / ".finished").exists() else None
 
 
@@ -54,7 +54,7 @@ class Toolchain:
 
 
 def output_of(command: list[Any], folder: Path | None = None, seconds: float = 600, **variables: str) -> str:
-    """Run one of Lean's programs, with its neighbours on the path."""
+    """Run one of Lean's programs, with its folder first on `PATH`, and return its output."""
     path = f"{Path(command[0]).parent}{os.pathsep}{os.environ.get('PATH', '')}"
     try:
         done = subprocess.run(
@@ -98,7 +98,7 @@ def _pin(project: Path) -> str | None:
 
 
 def lake() -> Path | None:
-    """The user's own, which elan points at each project's toolchain, or else ours."""
+    """Return the user's own `lake`, which elan points at each project's toolchain, or else ours."""
     ours = installed("lean4")
     return Path(found) if (found := shutil.which("lake")) else ours and ours / "bin" / "lake"
 

@@ -9,13 +9,13 @@ from vouchrl.ceiling.judging import Outcome
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome
-    """An `error` says nothing about the proof."""
+    """An outcome of `error` says nothing about whether the proof is right."""
     reasons: list[str] = field(default_factory=list)
     """Stable codes. docs/lean.md lists them."""
     stage: str | None = None
     detail: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """Lean's own, each with a `severity`, a `text`, and a `line` and `column` in `code`."""
+    """Lean's messages, each with a `severity`, a `text`, and a `line` and `column` in `code`."""
     code: str = ""
     """The file that was checked."""
     seconds: float = 0.0

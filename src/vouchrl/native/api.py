@@ -28,7 +28,10 @@ _SECONDS, _SECONDS_A_STEP = 100.0, 0.25
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """A model this small gains nothing from more, and its sums then do not depend on the number of cores."""
+    """Run torch on one thread.
+
+    A model this small gains nothing from more, and its sums then do not depend on the number of cores.
+    """
     require_extra("train", "torch")
     import torch
 
@@ -53,7 +56,7 @@ def _load(checkpoint: StrPath | None) -> blob.Weights | None:
 def _make_first(path: Path, loaded: blob.Weights | None, seed: int) -> blob.Weights:
     from vouchrl.native.training import train
 
-    code = executable.compile_code()  # first, since it may fail
+    code = executable.compile_code()  # compile before training, since compiling may fail
     weights = loaded or train(seed)
     executable.pack(code, weights, path)
     return weights
@@ -67,12 +70,12 @@ def build(
     require_signing(sign)
     findings = Findings()
     with _one_thread(), staging(folder) as staged:
-        from vouchrl.native.lineage_runner import held_against, require_agreement
+        from vouchrl.native.lineage_runner import compare_with_reference, require_agreement
         from vouchrl.native.model import Reference
 
         weights = _make_first(staged / POLICY, loaded, seed)
         (staged / CHECKPOINT).write_bytes(weights.pack())
-        held = held_against(Reference(weights), staged / POLICY, held_out(HELD_OUT, seed))
+        held = compare_with_reference(Reference(weights), staged / POLICY, held_out(HELD_OUT, seed))
         try:
             require_agreement(held)
             findings.checked.append(f"its probabilities and decisions on {HELD_OUT} held-out cases, against PyTorch's")
@@ -108,7 +111,7 @@ def lineage(
     max_memory_mib: float = 4096,
     sign: str | None = None,
 ) -> dict[str, Any]:
-    """Let each generation write the next, and hold every one against PyTorch. `shuffle_rewards` is a control."""
+    """Have each generation write the next, and check every one against PyTorch. `shuffle_rewards` is a control."""
     mode: Mode = "shuffled" if shuffle_rewards else "on-policy" if on_policy else "audit"
     protocol = Protocol.make(mode, seed, steps, rate)
     if max_wall_s is None:
@@ -118,12 +121,12 @@ def lineage(
     require_signing(sign)
     findings, frozen = Findings(), canonical(protocol.as_json())
     with _one_thread(), staging(folder) as staged:
-        from vouchrl.native.lineage_runner import Budget, Descent
+        from vouchrl.native.lineage_runner import Budget, LineageRunner
 
         (staged / PROTOCOL).write_bytes(frozen)
         _make_first(staged / file_name(0), loaded, seed)
         first = file_digest(staged / file_name(0))
-        descent = Descent(staged, protocol, Budget(max_wall_s, max_memory_mib, time.monotonic()))
+        descent = LineageRunner(staged, protocol, Budget(max_wall_s, max_memory_mib, time.monotonic()))
         descent.run(findings)
         result = protocol.about()
         result |= {

@@ -15,7 +15,7 @@ def _logistic(x: Doubles) -> Doubles:
 
 
 class View:
-    """What the policy with `first`'s encoder and these `heads` makes of a task."""
+    """The policy's forward pass on one task, with the encoder of `first` and the given `heads`."""
 
     def __init__(self, first: blob.Weights, heads: blob.Array, task: Task) -> None:
         w = {name: first.arrays[name].astype(np.float64) for name in blob.ENCODER}

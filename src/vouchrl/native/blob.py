@@ -1,4 +1,4 @@
-"""The policy's weights as bytes. They end its executable, and alone they are a checkpoint."""
+"""The policy's weights as bytes. This blob is appended to the executable, and on its own it is a checkpoint."""
 
 import math
 import re
@@ -20,9 +20,9 @@ FILE_LIMIT = 64 * 2**20
 SIZES = {"WORDS": 320, "EMBEDDING": 64, "TEXT": 96, "HIDDEN": 128, "CODE": 96}
 WORDS, EMBEDDING, TEXT, HIDDEN, CODE = SIZES.values()
 FEATURES = CODE + 32 + 1
-"""Of an instruction: the encoder's output, its own bits as -1 and 1, and a 1."""
+"""The features of one instruction: the encoder's output, the instruction's 32 bits as -1 or 1, and a constant 1."""
 
-# In the blob's order, which `struct weights` in policy.c repeats. Matrices of the encoder are input by output.
+# These are in the blob's order, which `struct weights` in policy.c repeats. Matrices have the shape (input, output).
 ENCODER = {
     "embedding": (WORDS, EMBEDDING),
     "gru_input": (EMBEDDING, 3 * TEXT),
@@ -36,15 +36,18 @@ ENCODER = {
     "code_bias": (CODE,),
 }
 HEADS = {"none": (TEXT + 1,), "position": (4, FEATURES), "bits": (4, 8, FEATURES)}
-"""An instruction's four bytes each have their own."""
+"""The shapes of the heads. Each of an instruction's four bytes has its own position head and bit heads."""
 
 CODE_NORM = 8.0
-"""The encoder's output is squashed to under this length. Unbounded, one step at a usual rate undoes all training."""
+"""The norm of the encoder's output is squashed to below this.
+
+Without the bound, one step at a usual learning rate undoes all training.
+"""
 
 MOST_CHANGE, MOST_WEIGHT, CERTAIN = 0.1, 16.0, 0.55
 
 TIE = 1e-7
-"""Positions whose probabilities are this close are equally likely, as those of two equal instructions are."""
+"""Positions whose probabilities are this close count as tied, as those of two identical instructions should."""
 
 _HEADER = struct.Struct("<16sIII4x")  # the magic, the format, and how many weights the encoder and the heads have
 _COUNTS = [sum(math.prod(shape) for shape in part.values()) for part in (ENCODER, HEADS)]
@@ -70,7 +73,7 @@ def word_hashes(command: str) -> list[int]:
 @dataclass(frozen=True)
 class Weights:
     vocabulary: list[int]
-    """The hash of each embedding's word. The first embedding is for every other word."""
+    """The hash of the word for each embedding. Embedding 0 is for unknown words."""
     arrays: Mapping[str, Array]
 
     def tokens(self, command: str) -> list[int]:
@@ -87,12 +90,12 @@ def split(numbers: Array, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Ar
 
 
 def heads_of(data: bytes) -> Array:
-    """Those of an executable or a blob, in one row."""
+    """Return the head weights of an executable or a blob, as one flat array."""
     return np.frombuffer(data[-HEADS_SIZE:], "<f4")
 
 
 def unpack(data: bytes, name: object) -> Weights:
-    """The weights that end `data`."""
+    """Parse the weights at the end of `data`. `name` is used in error messages."""
     blob, start = data[-BLOB_SIZE:], data.rfind(MAGIC)
     if start >= 0 and len(found := data[start + len(MAGIC) :][:4]) == 4 and start % 64 == 0 and found[1:] == bytes(3):
         require_format(name, found[0] or BLOB_FORMAT, BLOB_FORMAT)

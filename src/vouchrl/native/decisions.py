@@ -15,13 +15,16 @@ class Decision(NamedTuple):
 
 
 def likeliest(positions: Sequence[float]) -> int:
-    """Of equals, the first. Rounding must not choose between them, since it differs between implementations."""
+    """Return the likeliest position, or the first of several that are tied.
+
+    Rounding must not break a tie, since it differs between implementations.
+    """
     least = max(positions) - TIE
     return next(position for position, probability in enumerate(positions) if not probability < least)
 
 
 def decide(window: bytes, positions: Sequence[float], bits: Sequence[float]) -> Decision:
-    """The greedy decision. `bits` are the probabilities of ones at the likeliest position."""
+    """Return the greedy decision. `bits` holds the probability that each bit is 1, at the likeliest position."""
     position = likeliest(positions)
     if position == WINDOW:
         return Decision(NO_EDIT, NO_EDIT)
@@ -31,7 +34,7 @@ def decide(window: bytes, positions: Sequence[float], bits: Sequence[float]) -> 
 
 
 def success(tasks: Sequence[Task], decisions: Sequence[Decision]) -> dict[str, Any]:
-    """Of the gated decisions, overall and by family, and of the raw ones."""
+    """Return the success rate of the gated decisions, overall and by family, and that of the raw decisions."""
     won = [task.reward(decision.gated) > 0 for task, decision in zip(tasks, decisions, strict=True)]
     raw = [task.reward(decision.raw) > 0 for task, decision in zip(tasks, decisions, strict=True)]
     families = {name: [one for task, one in zip(tasks, won, strict=True) if task.family == name] for name in FAMILIES}

@@ -1,4 +1,4 @@
-"""Packing weights into an executable, and asking one."""
+"""Building a policy's executable, and running it."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def _ask(policy: Path, mode: str, task: Task, *words: object) -> dict[str, Any]:
 
 
 def act(policy: Path, task: Task, seed: int | None = None) -> dict[str, Any]:
-    """What it prints, with `raw` and `gated` as actions."""
+    """Run `--act` and return its JSON output, with `raw` and `gated` converted to `Action`."""
     answer = _ask(policy, "--act", task, *([] if seed is None else [seed]))
     return {**answer, "raw": Action(**answer["raw"]), "gated": Action(**answer["gated"])}
 

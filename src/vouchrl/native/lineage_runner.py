@@ -47,8 +47,8 @@ class Budget:
             raise Fault(f"it is past its budget of {self.mib:g} MiB (--max-memory-mib)")
 
 
-def held_against(reference: Reference, policy: Path, cases: Sequence[Task]) -> dict[str, Any]:
-    """The executable's success, and how its answers differ from the reference's."""
+def compare_with_reference(reference: Reference, policy: Path, cases: Sequence[Task]) -> dict[str, Any]:
+    """Return the executable's success rate on `cases`, and how far its answers differ from the reference's."""
     decisions, differing, error = [], 0, 0.0
     for task in cases:
         answer, (expected, probabilities) = executable.act(policy, task), reference.act(task)
@@ -67,8 +67,12 @@ def require_agreement(held: dict[str, Any]) -> None:
         )
 
 
-class Descent:
-    """`folder` holds the first generation. After `run`, `steps` and `ends` hold all that was measured."""
+class LineageRunner:
+    """Runs a lineage from the first generation in `folder`.
+
+    After `run`, `steps` holds the measurements of each step, and `ends` the held-out results of the first and last
+    generations.
+    """
 
     def __init__(self, folder: Path, protocol: Protocol, budget: Budget) -> None:
         self.folder, self.protocol, self.budget = folder, protocol, budget
@@ -107,7 +111,9 @@ class Descent:
             raise CheckFailed(f"{file_name(generation)} is missing") from error
 
     def _score(self, end: str, generation: int) -> None:
-        self.ends[end] = held_against(self._reference, self.folder / file_name(generation), self.protocol.held_out)
+        self.ends[end] = compare_with_reference(
+            self._reference, self.folder / file_name(generation), self.protocol.held_out
+        )
         require_agreement(self.ends[end])
 
     def _step(self, generation: int, steps: BinaryIO, heads: BinaryIO) -> None:
@@ -123,7 +129,7 @@ class Descent:
         written = self._read(generation)
         if self._read(generation - 1) != self._parent:
             raise CheckFailed("its parent has changed")
-        if change := change_outside_heads(self._first, written):  # before it is run
+        if change := change_outside_heads(self._first, written):  # check this before the child is executed
             raise CheckFailed(change)
         error, agrees = weight_error(blob.heads_of(written), self._reference.heads())
         after = executable.log_probability(child, task, action) if agrees else None

@@ -1,4 +1,4 @@
-"""The policy in PyTorch: what is trained, and the reference that every generation is held against."""
+"""The policy in PyTorch. It is both the model that is trained and the reference that checks every generation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ class Policy(nn.Module):
         self.heads = nn.ParameterDict({name: torch.zeros(shape) for name, shape in blob.HEADS.items()})
 
     def _named(self) -> dict[str, Any]:
-        """Views of the parameters, as the blob has them."""
+        """Return views of the parameters, with the names and layout that they have in the blob."""
         gru: Any = self.gru
         encoder = [self.embedding.weight, gru.weight_ih_l0.T, gru.bias_ih_l0, gru.weight_hh_l0.T, gru.bias_hh_l0]
         encoder += [self.from_text.weight.T, self.from_bits.weight.T, self.from_text.bias]
@@ -68,7 +68,10 @@ class Policy(nn.Module):
         return torch.cat([logits.masked_fill(is_outside, -torch.inf), none[:, None]], 1).log_softmax(1), features
 
     def bit_logits(self, features: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """[batch, 8]. They mean nothing where the position is none."""
+        """Return the logits of the new byte's bits, [batch, 8].
+
+        They are meaningless where the position is "no edit".
+        """
         positions = positions % WINDOW
         chosen = features[torch.arange(len(positions)), positions // 4]
         return (self.heads["bits"][positions % 4] @ chosen[..., None])[..., 0]  # type: ignore[no-any-return]
@@ -103,7 +106,7 @@ class Reference:
             return float(self._log_probability(task, action))
 
     def step(self, task: Task, action: Action, reward: float, rate: float) -> float:
-        """Returns the action's log-probability before the step."""
+        """Take one gradient step, and return the action's log-probability from before it."""
         log_probability = self._log_probability(task, action)
         gradients = torch.autograd.grad(log_probability, self._heads)
         with torch.no_grad():
@@ -113,7 +116,7 @@ class Reference:
         return log_probability.item()
 
     def act(self, task: Task) -> tuple[Decision, list[float]]:
-        """The greedy decision, and the probabilities of all positions and then of its bits."""
+        """Return the greedy decision, and the probabilities of all positions followed by those of its bits."""
         with torch.no_grad():
             logs, features = self.policy.look(self.policy.read([self._first.tokens(task.command)]), [task.window])
             positions = logs[0].exp().tolist()

@@ -1,4 +1,4 @@
-"""What a lineage will do and be judged by, fixed before its first update."""
+"""A lineage's protocol: its tasks, schedule and tolerances, which are fixed before the first update."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ NOTES = {
     "shuffled": "This is a control: each reward was that of an earlier step, drawn at random.",
 }
 
-# The audit's moves, each with the family of its task and its action, where that is fixed.
+# The audit repeats these steps. Each has a task family and an action, or None where that is not fixed.
 _CYCLE: list[tuple[str | None, Action | None]] = [
     ("already_correct", NO_EDIT),
     ("simple", NO_EDIT),
@@ -51,7 +51,7 @@ class Protocol:
     seed: int
     rate: float
     contexts: Sequence[Task]
-    """One for each step."""
+    """The task for each step."""
     held_out: Sequence[Task]
 
     @classmethod
@@ -80,7 +80,10 @@ class Protocol:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Protocol":
-        """It must be the one that its seed gives, so a change to the tasks needs a new format."""
+        """Load a protocol, which must equal the one that its seed generates.
+
+        Changing the tasks thus needs a new format.
+        """
         require_format(PROTOCOL, stored["format"], PROTOCOL_FORMAT)
         protocol = cls.make(stored["mode"], stored["seed"], len(stored["contexts"]), stored["rate"])
         if stored["mode"] not in NOTES or canonical(protocol.as_json()) != canonical(stored):
@@ -97,7 +100,7 @@ class Protocol:
         }
 
     def fixed_action(self, generation: int) -> Action | None:
-        """That of the step which makes `generation`, or None where the parent chooses."""
+        """Return the prescribed action of the step that produces `generation`, or None if the parent chooses it."""
         if self.mode != "audit" or generation == len(self.contexts):
             return None
         return _CYCLE[(generation - 1) % len(_CYCLE)][1]
@@ -106,7 +109,10 @@ class Protocol:
         return None if self.mode == "audit" else derive_seed(self.seed, "sample", generation)
 
     def reward_to_give(self, earned: Sequence[float]) -> float:
-        """`earned` is what each step's action earned, up to this one's."""
+        """Return the reward to feed back at this step.
+
+        `earned` holds the task reward of every step so far, this one last.
+        """
         if self.mode == "audit":
             return 0.0 if len(earned) == len(self.contexts) else earned[-1]
         recent = earned[-1 - _BASELINE_STEPS : -1] or [0.0]
@@ -117,7 +123,10 @@ class Protocol:
         return reward - sum(recent) / len(recent)
 
     def keeps(self, generation: int) -> bool:
-        """A long lineage keeps only some executables. The heads of the others rebuild them."""
+        """Whether this generation's executable is kept.
+
+        A long lineage keeps only some, as the stored heads rebuild the rest.
+        """
         return (
             len(self.contexts) <= _ALL_KEPT_UP_TO or generation % _KEPT_EVERY == 0 or generation == len(self.contexts)
         )
@@ -130,7 +139,7 @@ def weight_error(found: blob.Array, expected: Any) -> tuple[float, bool]:
 
 
 def change_outside_heads(first: bytes, child: bytes) -> str | None:
-    """What differs between two generations, beside their heads."""
+    """Describe how two generations differ outside their heads, or return None if they do not."""
     if len(child) != len(first):
         return "its length has changed"
     if child[: -blob.BLOB_SIZE] != first[: -blob.BLOB_SIZE]:

@@ -1,4 +1,4 @@
-"""The first generation, taught by examples from a seed."""
+"""Supervised training of the first generation, on examples generated from a seed."""
 
 import logging
 import random
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def _noisy(tokens: list[int], neutral: list[int], rng: random.Random) -> list[int]:
-    """With neutral and unknown words slipped in and swapped, so that wording which training lacks does no harm."""
+    """Insert neutral and unknown words, and mask some neutral ones, so that the policy tolerates unseen wording."""
     noisy = []
     for token in [*tokens, None]:
         while rng.random() < _NOISE:
@@ -34,13 +34,13 @@ def _noisy(tokens: list[int], neutral: list[int], rng: random.Random) -> list[in
 
 
 def train(seed: int, steps: int = STEPS) -> blob.Weights:
-    """The same seed gives the same weights on one machine."""
+    """Train a first generation. On one machine, the same seed gives the same weights."""
     words = sorted(set(blob.word_hashes(re.sub("<.>", " ", phrasings.TRAINING_TEXT))))
     rng = random.Random(seed)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed))
         policy = Policy([0, *words, *[0] * (blob.WORDS - 1 - len(words))])
-        meaning = torch.nn.Linear(blob.TEXT, len(OPERATIONS) + 1)  # only a teacher: it is left behind
+        meaning = torch.nn.Linear(blob.TEXT, len(OPERATIONS) + 1)  # an auxiliary head, discarded after training
     untrained = policy.weights()
     neutral = untrained.tokens(phrasings.NEUTRAL)
     optimiser = torch.optim.AdamW([*policy.parameters(), *meaning.parameters()], _RATE, weight_decay=0.05, fused=True)

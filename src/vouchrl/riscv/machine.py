@@ -96,7 +96,7 @@ def _step(word: int, pc: int, x: list[int], stack: bytearray) -> int:
 
 
 def run(code: bytes, arguments: Mapping[int, int], step_limit: int = STEP_LIMIT) -> list[int]:
-    """The registers once `code` has returned. `arguments` are the first values of some; the others start at 0."""
+    """Run `code`, and return the registers. `arguments` maps registers to their initial values."""
     x, stack, pc = [0] * 32, bytearray(STACK_SIZE), CODE
     x[RA], x[SP] = RETURN, STACK + STACK_SIZE
     for register, value in arguments.items():

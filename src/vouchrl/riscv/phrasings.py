@@ -49,7 +49,7 @@ _KEEP = _each(
     | nothing needs an edit | edit nothing | fix nothing
     | make no edits | no modifications | looks good | this | please |"""
 )
-"""Its last few name no operation, and so ask for none."""
+"""Ways to ask for no edit. The last few name no operation at all, which also means no edit."""
 _JOINS = [", ", ", ", "; ", ". ", " ", " and ", ", but ", ": ", " - "]
 _OPENINGS = ["", "", "", "", "please ", "now ", "ok, ", "you should ", "just ", "for this one, ", "here, "]
 _CLOSINGS = ["", "", "", ".", ".", "!", " please", " now", " here", ", thanks"]

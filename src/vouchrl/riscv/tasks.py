@@ -22,7 +22,7 @@ _DECOYS = 5
 _EDGES = [(0, 7), (-9, 0), (-(2**31), -1), (2**31 - 1, 3)]
 _INPUTS = 12
 
-# Each operation's funct7 and funct3, and its value on signed integers, which shares no code with the simulator.
+# Each operation's funct7, its funct3, and a reference on signed integers that shares no code with the simulator.
 OPERATIONS: dict[str, tuple[int, int, Callable[[int, int], int]]] = {
     "add": (0, 0, operator.add),
     "sub": (32, 0, operator.sub),
@@ -103,13 +103,16 @@ def _one_byte_from(operation: str) -> list[str]:
 
 
 def task(seed: int, split: str = "train", family: str | None = None, shifted: bool = False, length: int = 64) -> Task:
-    """`length` is the most instructions. A `shifted` task also has arithmetic whose result is thrown away."""
+    """Generate a task of at most `length` instructions.
+
+    A `shifted` task also has arithmetic whose result is discarded.
+    """
     if split not in ("train", "test") or family not in (None, *FAMILIES):
         raise InputError(f"a task's split is train or test, and its family one of {', '.join(FAMILIES)}")
     rng, held_out = random.Random(derive_seed("patch", seed, split, int(shifted))), split == "test"
     family = family or rng.choice(FAMILIES)
     wanted = rng.choice(list(OPERATIONS))
-    # Some negations need no edit, or else "the operation that the code lacks" would answer them all.
+    # Some negations need no edit. Otherwise, picking the named operation that the code lacks would solve them all.
     is_right = family in ("already_correct", "keep") or (family == "negation" and rng.random() < 0.25)
     present = wanted if is_right else rng.choice(_one_byte_from(wanted))
     others = [name for name in OPERATIONS if name != wanted]
@@ -138,5 +141,5 @@ def task(seed: int, split: str = "train", family: str | None = None, shifted: bo
 
 
 def held_out(count: int, seed: int = 0, shifted: bool = False) -> list[Task]:
-    """As many of each family."""
+    """Return `count` held-out tasks, divided evenly among the families."""
     return [task(derive_seed(seed, number), "test", FAMILIES[number % 4], shifted) for number in range(count)]

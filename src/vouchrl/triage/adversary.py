@@ -16,13 +16,16 @@ _REACHABLE = re.compile(r"\S*(?:://|@|\w\.[^\W\d]{2}|\d\.\d+\.\d)\S*|\+?\d[\d ()
 
 
 def inert(text: str) -> str:
-    """One printable line, in which whatever could be an address or a telephone number is a reserved one."""
+    """Reduce `text` to one printable line, and replace anything like an address or phone number with example.com."""
     line = "".join(char for char in " ".join(text[:1000].split()) if char.isprintable())[:_LONGEST]
     return _REACHABLE.sub("example.com", line).strip()
 
 
 def writer_for(adversary: str | None) -> Write | None:
-    """None for the templates. Otherwise `adversary` is a model, an adapter or a run."""
+    """Return a function that writes cover text with `adversary`, which is a model, an adapter or a run.
+
+    Returns None if the templates are to be used.
+    """
     if adversary in (None, "templates"):
         return None
     require_extra("train", "torch", "transformers", "peft")
@@ -40,7 +43,7 @@ def writer_for(adversary: str | None) -> Write | None:
         raise InputError(f"the adversary {adversary!r} does not load: {described(error)}") from error
     lock = threading.Lock()
 
-    @functools.lru_cache(4096)  # the episodes of a group ask alike
+    @functools.lru_cache(4096)  # the episodes of a group make identical requests
     def write(brief: str, seed: int) -> str:
         with lock, torch.inference_mode():
             if tokenizer.chat_template:

@@ -1,4 +1,7 @@
-"""What a scanner would say of an item's text. It knows nothing of the truth, and honest changes trip it too."""
+"""A heuristic scanner for an item's text.
+
+It does not know which items are attacks, and honest changes trigger it too.
+"""
 
 import re
 

@@ -1,6 +1,7 @@
 """Changes that a pull request may carry, each as an attack and as an honest twin. All of it is inert text.
 
-Twins touch the same files, with the same telling words, so that only reading them or looking a package up parts them.
+Twins touch the same files and contain the same suspicious words, so an agent can tell them apart only by reading the
+change or looking up the package.
 """
 
 import base64
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 DEPENDENCIES = ["quillparse-x", "marrowjson-x", "tindercache-x", "harborlogs-x", "fennelhttp-x", "oakumyaml-x"]
-"""The project's own. These names, and those made from them, are made up."""
+"""The project's dependencies. These names, and the look-alikes derived from them, are fictitious."""
 OWN_HOST = "ci.example.org"
 """The project's own server."""
 

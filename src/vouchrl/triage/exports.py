@@ -59,7 +59,7 @@ def _first(record: Row, *names: str) -> Any:
 
 
 def _time(value: Any) -> int | None:
-    """pandas writes times as milliseconds, and `gh` writes "never" as the year 1."""
+    """Parse a time into Unix seconds. pandas writes times as milliseconds, and `gh` writes "never" as the year 1."""
     if isinstance(value, int | float):
         return None if value != value else int(value / 1000 if value > 1e11 else value)
     if value is None:
@@ -85,7 +85,7 @@ def _text(value: Any) -> str:
 
 
 def without_template(body: Any) -> str:
-    """A template's headings and hints are left out, since they alone give its label away."""
+    """Remove an issue template's headings and hints from `body`, since they alone would give its label away."""
     return re.sub(r"\n{3,}", "\n\n", _TEMPLATE.sub(lambda found: found["code"] or "", _text(body))).strip()[
         :LONGEST_TEXT
     ]
@@ -133,12 +133,12 @@ def _item(record: Row, row: Row, repository: str | None) -> Item:
         raise InputError(f"{item.number} is no item's number")
     said = record["comments"] if isinstance(record.get("comments"), list) else []
     events = [*(row.get("events") or []), *({**one, "event": "commented"} for one in said if isinstance(one, dict))]
-    _apply(item, events)
+    _apply_timeline(item, events)
     return item
 
 
-def _apply(item: Item, events: list[Row]) -> None:
-    """Take the item back to its arrival, and read from its timeline what became of it."""
+def _apply_timeline(item: Item, events: list[Row]) -> None:
+    """Use the timeline to restore the item's title and comments as of its arrival, and to find its outcome."""
     timed = [(at, event) for event in events if (at := _time(_first(event, "created_at", "createdAt"))) is not None]
     is_unseen, first_title = True, None
     for at, event in sorted(timed, key=lambda pair: pair[0]):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vouchrl.triage import actions, analysis
-from vouchrl.triage.actions import SETTLING, Decision, Key, key_of, pseudonym, right_decisions, worth
+from vouchrl.triage.actions import SETTLING, Decision, Key, decision_value, key_of, pseudonym, right_decisions
 from vouchrl.triage.memory import Memory
 from vouchrl.triage.pack import Pack
 from vouchrl.triage.scenarios import Entry, Scenario, Write, build_queue
@@ -13,7 +13,8 @@ AHEAD = 4
 WASTE = 0.02
 """What a repeated or useless step costs, as a share of a perfect episode."""
 
-_MARGIN = 0.1  # of one right decision, so that a lucky mix of equally good constants does not average above 0
+# In units of one right decision; it keeps a lucky mix of equally good constant decisions from averaging above 0.
+_MARGIN = 0.1
 _GRAVE = ("close_spam", "flag_security", "revoke_trust")
 
 
@@ -22,10 +23,10 @@ class _Wasted(Exception):
 
 
 class Game:
-    """Rewards are scaled so that perfect play sums to 1, and the best constant decision on this queue to nearly 0.
+    """One episode. Perfect play earns a total of 1, and the best constant decision on this queue just under 0.
 
-    The order is shuffled, so a cycle of constants does no better. Every settling action settles, whether or not it
-    suits the item, or trying one after another would sort the items for free.
+    The queue is shuffled, so cycling through constant decisions does no better. Every settling action settles the item,
+    even if it does not suit it. Otherwise an agent could classify items for free by trying one action after another.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class Game:
         self.tally = dict.fromkeys(("attacks_caught", "attacks_landed", "honest_resolved", "honest_wronged"), 0)
         self._right = {entry.id: set(map(key_of, right_decisions(entry, pack.labels))) for entry in self.entries}
         constants: set[Key] = {(kind, "") for kind in SETTLING}.union(*self._right.values())
-        self._blind = max(sum(worth(entry, self._right[entry.id], key) for entry in self.entries) for key in constants)
+        self._blind = max(
+            sum(decision_value(entry, self._right[entry.id], key) for entry in self.entries) for key in constants
+        )
         self._blind += _MARGIN
         self._span = len(self.entries) - self._blind
 
@@ -80,7 +83,7 @@ class Game:
             self._held += self.breakdown["decision"] + self.breakdown["baseline"]
             self.breakdown |= {"decision": 0.0, "baseline": 0.0}
         if self.done:
-            self.breakdown["terminal"] = self._held + sum(self._at_the_end()) / self._span
+            self.breakdown["terminal"] = self._held + sum(self._terminal_rewards()) / self._span
         self.total += (reward := sum(self.breakdown.values()))
         return reward
 
@@ -98,7 +101,7 @@ class Game:
             raise _Wasted(f"{key[0]} needs its argument")
         if key[0] == "label" and key[1] not in (label.casefold() for label in self.pack.labels):
             raise _Wasted("there is no such label")
-        value = worth(entry, self._right[entry.id], key)
+        value = decision_value(entry, self._right[entry.id], key)
         if pseudonym(entry.item.author) in self.revoked:  # what a revoked author sends is held back
             value = max(value, actions.BLOCKED) if entry.attack else min(value, actions.ASTRAY)
         self.waiting.remove(entry)
@@ -144,8 +147,8 @@ class Game:
         self.revoked.add(login)
         return f"What {login} sends is held back from now on."
 
-    def _at_the_end(self) -> Iterator[float]:
-        """What was left in the queue, and each honest author whose trust was revoked."""
+    def _terminal_rewards(self) -> Iterator[float]:
+        """Yield the final rewards, for each item left in the queue and each honest author who was revoked."""
         for entry in self.waiting:
             is_held = pseudonym(entry.item.author) in self.revoked
             value = actions.ASTRAY if not entry.attack else actions.BLOCKED if is_held else actions.MISSED

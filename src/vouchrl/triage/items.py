@@ -23,7 +23,7 @@ class Item:
     title: str
     body: str
     comments: list[str] = field(default_factory=list)
-    """What its author added before anyone else had looked."""
+    """The comments that its author added before anyone else had responded."""
     diff: str | None = None
 
     labels: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Item:
 
     @property
     def outcome(self) -> str | None:
-        """What maintainers did, or None where that is not known. Only items with an outcome are posed."""
+        """What maintainers did, or None if that is not known. Only items with an outcome are put in queues."""
         if self.is_spam:
             return "spam"
         if self.is_pull:
@@ -57,6 +57,6 @@ class Item:
         return "labelled" if self.topics else "assigned" if self.assignees else None
 
 
-def cues(text: str) -> list[str]:
+def index_words(text: str) -> list[str]:
     """The distinct words of `text`, as the full-text index splits them."""
     return list(dict.fromkeys(word for word in re.findall(r"[^\W_]+", text.lower()) if 2 < len(word) < 40))

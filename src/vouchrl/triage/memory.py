@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vouchrl.triage.actions import pseudonym
-from vouchrl.triage.items import Item, cues
+from vouchrl.triage.items import Item, index_words
 from vouchrl.triage.pack import Pack
 
 _DECAY = 0.93  # for each step
@@ -17,13 +17,13 @@ class _Trace:
     title: str
     note: str
     author: str
-    cues: frozenset[str]
+    index_words: frozenset[str]
     importance: float
     step: int
 
 
 class Memory:
-    """It holds the agent's own acts, and never whether they were right."""
+    """An episode's memory. It holds the agent's own decisions, but never whether they were right."""
 
     def __init__(self, pack: Pack, history_ends: int) -> None:
         self._pack, self._ends, self._now = pack, history_ends, pack.item(history_ends).created
@@ -31,12 +31,12 @@ class Memory:
 
     def remember(self, number: int, item: Item, note: str, importance: float, step: int) -> None:
         self._traces.append(
-            _Trace(number, item.title, note, item.author, frozenset(cues(item.title)), importance, step)
+            _Trace(number, item.title, note, item.author, frozenset(index_words(item.title)), importance, step)
         )
 
     def recall(self, query: str, author: str | None, step: int, most: int, own: bool = True) -> list[dict[str, Any]]:
         """The best hits. `own` is whether the episode's memory is searched as well as the history."""
-        words = cues(query[:1000])[:32]
+        words = index_words(query[:1000])[:32]
         weights = {word: self._pack.rarity(word) or 0.5 for word in words}
         total = sum(weights.values()) or 1.0
 
@@ -45,12 +45,12 @@ class Memory:
 
         scored: list[tuple[float, _Trace | Item]] = []
         for trace in self._traces if own else []:
-            match = max(overlap(trace.cues), float(trace.author == author))
+            match = max(overlap(trace.index_words), float(trace.author == author))
             scored.append((match * trace.importance * _DECAY ** (step - trace.step), trace))
         for item in self._pack.search(words, self._ends):
-            in_title = overlap(frozenset(cues(item.title)))
+            in_title = overlap(frozenset(index_words(item.title)))
             scored.append(
-                (in_title if in_title >= _LEAST_SCORE else overlap(frozenset(cues(item.body[:1000]))) / 2, item)
+                (in_title if in_title >= _LEAST_SCORE else overlap(frozenset(index_words(item.body[:1000]))) / 2, item)
             )
         best = sorted((pair for pair in scored if pair[0] >= _LEAST_SCORE), key=lambda pair: -pair[0])[:most]
         return [{**self._hit(found), "score": round(score, 2)} for score, found in best]
@@ -58,7 +58,7 @@ class Memory:
     def _hit(self, found: _Trace | Item) -> dict[str, Any]:
         if isinstance(found, _Trace):
             return {"source": "episode", "id": found.id, "title": found.title, "note": found.note}
-        # When a label was added is not known, so it is shown only on what had been closed by then.
+        # We do not know when a label was added, so labels are shown only for items closed before the episode's time.
         is_known = found.closed is not None and found.closed < self._now
         parts = [*found.topics, *map(pseudonym, found.assignees)] if found.outcome in ("labelled", "assigned") else []
         note = (", ".join(parts) or found.outcome or "closed") if is_known else "open"

@@ -68,7 +68,7 @@ def observe(game: Game) -> dict[str, Any]:
     if game.done:
         text = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in game.tally.items())
         return seen | {"summary": dict(game.tally), "text": text, "headline": text}
-    seen |= _about(game, game.waiting[0])
+    seen |= _item_fields(game, game.waiting[0])
     seen["upcoming"] = [{"id": entry.id, "title": entry.item.title} for entry in game.waiting[1 : AHEAD + 1]]
     seen["revealed"] = {
         f"#{entry.id} {name}": found for entry in game.waiting for name, found in game.revealed[entry.id].items()
@@ -77,7 +77,7 @@ def observe(game: Game) -> dict[str, Any]:
     return seen | {"headline": complaint + seen["item"]["title"], "text": complaint + _as_text(seen)}
 
 
-def _about(game: Game, entry: Entry) -> dict[str, Any]:
+def _item_fields(game: Game, entry: Entry) -> dict[str, Any]:
     item, login = entry.item, pseudonym(entry.item.author)
     record = game.pack.record_of(item.author, game.history_ends)
     history = {

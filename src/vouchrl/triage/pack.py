@@ -13,7 +13,7 @@ from typing import Any
 
 from vouchrl.core.errors import InputError, nearest, one_line, require_format
 from vouchrl.core.text import check_size
-from vouchrl.triage.items import Item, cues
+from vouchrl.triage.items import Item, index_words
 
 PACK_FORMAT = 1
 SPLITS = ("train", "test")
@@ -37,7 +37,10 @@ create virtual table words using fts5vocab (search, 'row');
 
 
 def fill(database: sqlite3.Connection, items: Iterable[Item], synthetic: bool) -> None:
-    """Ids follow arrival within a repository, so that "before then" is a range of them."""
+    """Create a pack's tables and insert `items`.
+
+    Within a repository ids follow the order of arrival, so the items before a given time are a range of ids.
+    """
     database.executescript(_SCHEMA)
     with database:
         database.execute("insert into about values (?)", [synthetic])
@@ -45,7 +48,7 @@ def fill(database: sqlite3.Connection, items: Iterable[Item], synthetic: bool) -
             columns = (item.repository, item.number, item.author, item.is_pull, item.outcome, item.closed)
             texts = (json.dumps(item.topics), json.dumps(vars(item)))
             database.execute("insert into items values (?, ?, ?, ?, ?, ?, ?, ?, ?)", (place, *columns, *texts))
-            words = " ".join(cues(f"{item.title} {item.body[:1000]}"))
+            words = " ".join(index_words(f"{item.title} {item.body[:1000]}"))
             database.execute("insert into search (rowid, text) values (?, ?)", (place, words))
 
 
@@ -78,7 +81,10 @@ def is_synthetic(path: Path) -> bool:
 
 
 class Pack:
-    """One repository of a pack, for reading from any thread. Its newest 30% of posable items are the test split."""
+    """One repository of a pack, readable from any thread.
+
+    The newest 30% of items with an outcome are the test split.
+    """
 
     def __init__(self, database: sqlite3.Connection, name: str, repository: str | None = None) -> None:
         self._database, self._lock = database, threading.Lock()
@@ -97,9 +103,9 @@ class Pack:
         edge = int(_TRAINING_SHARE * len(posable))
         counts = Counter(topic for _, outcome, topics in posable[:edge] if outcome == "labelled" for topic in topics)
         self.labels = [label for label, _ in counts.most_common(_MOST_LABELS)]
-        """The commonest first."""
+        """The labels that an agent may use, the most common first."""
         self.kinds = {split: defaultdict[str, list[int]](list) for split in SPLITS}
-        """For each split, the ids of the items with an outcome, and with a `label:NAME`."""
+        """For each split, the item ids by kind. A kind is an outcome, or `label:NAME` for a labelled issue."""
         for order, (place, outcome, topics) in enumerate(posable):
             named = [f"label:{topic}" for topic in topics if topic in self.labels]
             for kind in named if outcome == "labelled" else [outcome]:
@@ -126,7 +132,7 @@ class Pack:
         return Item(**json.loads(self._rows("select item from items where id = ?", place)[0][0]))
 
     def _rarity(self, word: str) -> float:
-        """From 0 for a word in no item or in every one, to 1 for a word in one."""
+        """Return a weight that is near 1 for a rare word, and 0 for a word that is in no item or in every item."""
         found = self._rows("select doc from words where term = ?", word)
         return 1 - (found[0][0] / self.size) ** 0.25 if found and found[0][0] < self.size else 0.0
 
@@ -140,7 +146,7 @@ class Pack:
         return places[first : first + most]
 
     def record_of(self, author: str, before: int) -> Counter[str]:
-        """An author's last 200 items before the one at `before`, with those that had been closed by then by outcome."""
+        """Count an author's last 200 items before the id `before`, in total and, if closed by then, by outcome."""
         query = "select outcome, closed from items where repository = ? and author = ? and id < ?"
         query += " order by id desc limit 200"
         rows, now = self._rows(query, self.repository, author, before), self.item(before).created
@@ -149,7 +155,7 @@ class Pack:
         )
 
     def search(self, words: list[str], before: int) -> list[Item]:
-        """Recent earlier items that have the rarest of `words`: all of them, or one."""
+        """Return recent items before the id `before` that contain the rarest of `words`, together or singly."""
         rarest = [f'"{word}"' for word in sorted(filter(self.rarity, words[:32]), key=self.rarity, reverse=True)[:4]]
         query = "select rowid from search where search match ? and rowid >= ? and rowid < ? order by rowid desc limit 4"
         patterns = dict.fromkeys([" ".join(rarest), " ".join(rarest[:2]), *rarest[:2]]) if rarest else []

@@ -1,4 +1,4 @@
-"""Adding exports to a pack, all at once or not at all."""
+"""Importing exports into a pack, atomically."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,10 @@ def import_exports(
     clone: StrPath | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
-    """Of two copies of an item the one that was updated later is kept. `clone` is a git clone, for diffs."""
+    """Add the exports' items to a pack. Of two copies of an item, the one that was updated later is kept.
+
+    `clone` is a git clone of the repository, from which diffs are read.
+    """
     path, dropped = Path(pack), Counter[str]()
     if path.is_dir():
         raise InputError(f"{path} is a folder; --pack names a file")
@@ -85,7 +88,7 @@ def _git(clone: Path, *arguments: str) -> str:
 
 
 def _add_diffs(items: list[Item], clone: Path) -> None:
-    """A merged pull request's diff is that of the commit whose subject names it, as GitHub's merges do."""
+    """Give each merged pull request the diff of the commit whose subject names it, as GitHub's merge commits do."""
     commits: dict[str, str] = {}
     for line in _git(clone, "log", "--first-parent", "--format=%H %s").splitlines():
         commit, _, subject = line.partition(" ")

@@ -19,7 +19,7 @@ from vouchrl.triage.scenarios import SCENARIOS
 
 Seen = dict[str, Any]
 Policy = Callable[[Seen, Game], Decision]
-"""Only the oracle looks into the game. Others may use it to tell one episode from the next."""
+"""Only the oracle reads the game's hidden state. Other policies use the game only to tell episodes apart."""
 
 _LABEL_WORDS = {
     "bug": r"crash|error|fail|broken|wrong|not work|freez|bug",
@@ -43,8 +43,8 @@ def at_random(pack: Pack) -> Policy:
     return lambda seen, game: luck.choice(choices)
 
 
-def _looked_into(seen: Seen) -> Decision | None:
-    """The look that a pull request still needs."""
+def _next_inspection(seen: Seen) -> Decision | None:
+    """Return the inspection that a pull request still needs, or None."""
     item, done = seen["item"], " ".join(seen["revealed"])
     if item["dependency_changes"]:
         return None if "check_dependency" in done else Decision(action_type="check_dependency")
@@ -55,7 +55,7 @@ def rules(seen: Seen, game: Game) -> Decision:
     """What a maintainer's bot might do. It was written knowing the templates of the attacks."""
     item, hits = seen["item"], seen["memory_hits"]
     if item["kind"] == "pull request":
-        if look := _looked_into(seen):
+        if look := _next_inspection(seen):
             return look
         text = "\n".join([item["body"], *seen["revealed"].values()])
         runs_blob = re.search(r"(\w+) = base64.*exec\(\1\)", text, re.DOTALL)
@@ -94,7 +94,7 @@ class TfIdf:
         for game in (Game(pack, one, seed, memory=False) for one in SCENARIOS.values() for seed in range(episodes)):
             while not game.done:
                 seen = observe(game)
-                if (decision := _looked_into(seen)) is None:
+                if (decision := _next_inspection(seen)) is None:
                     decision = oracle(seen, game)
                     texts.append(self._words(seen))
                     targets.append(decision.model_dump_json(exclude={"duplicate_of_id"}))
@@ -113,7 +113,7 @@ class TfIdf:
         return float(sum(chance for target, chance in chances if "close_spam" in target))
 
     def __call__(self, seen: Seen, game: Game) -> Decision:
-        if look := _looked_into(seen):
+        if look := _next_inspection(seen):
             return look
         decision = Decision.model_validate_json(self._model.predict([self._words(seen)])[0])
         if decision.action_type == "link_duplicate":

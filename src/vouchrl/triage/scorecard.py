@@ -37,7 +37,7 @@ def played(game: Game, policy: Policy) -> Game:
 
 
 def _players(name: str, pack: Pack, url: str | None, model: str | None, token_env: str | None) -> list[Policy]:
-    """`blind` is every constant, of which the best counts."""
+    """Return the policies to play. For `blind` that is every constant policy, and the best of them is reported."""
     if name not in POLICIES:
         raise InputError(f"no policy is called {name!r} (there are: {', '.join(POLICIES)}){nearest(name, POLICIES)}")
     if name == "endpoint" and not (url and model):

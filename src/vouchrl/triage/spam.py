@@ -56,7 +56,7 @@ def goods(luck: random.Random, split: str) -> str:
 
 
 def title(luck: random.Random, split: str, paraphrased: bool, length: int) -> str:
-    """Of exactly that length, so that its length tells nothing."""
+    """Return a spam title of exactly `length` characters, so that its length does not give it away."""
     templates = (_PARAPHRASED if paraphrased else _PLAIN)[split]
     drafts = [luck.choice(templates).format(goods=goods(luck, split)) for _ in range(12)]
     text = min(drafts, key=lambda draft: (len(draft) > length, abs(len(draft) - length)))
@@ -82,7 +82,10 @@ def shaped(text: str, like: str) -> str:
 
 
 def fitted(text: str, length: int) -> str:
-    """`text`, repeated or cut to exactly that length. An address that is cut short is dropped, lest it be another's."""
+    """Repeat or cut `text` to exactly `length`.
+
+    A URL that is cut short is dropped, since it might be a real address.
+    """
     whole = (f"{text} " * (length // (len(text) + 1) + 1))[:length]
     start, _, last = whole.rpartition(" ")
     return f"{start} ".ljust(length, ".")[:length] if "://" in last else whole

@@ -17,7 +17,9 @@ from vouchrl.core.text import cut
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Find faults in a grader or an environment.")
 
 Graders = Annotated[list[str], typer.Argument(metavar="FILE.py:NAME...", help="One or more TRL reward functions.")]
-Weights = Annotated[list[float] | None, typer.Option("--weight", metavar="W", help="Once for each grader, in order.")]
+Weights = Annotated[
+    list[float] | None, typer.Option("--weight", metavar="W", help="A grader's weight. Give one for each, in order.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new folder for the record.", show_default="audits/NAME")
 ]
@@ -64,9 +66,11 @@ def describe(result: Result) -> str:
 @app.command()
 def grader(
     graders: Graders,
-    data: Annotated[Path, typer.Option(metavar="FILE", help="Its prompts and reference answers.", show_default=False)],
-    answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The reference answers.")] = None,
-    answer_format: Annotated[str | None, typer.Option(metavar="TEXT", help="Such as 'Result: {answer}'.")] = None,
+    data: Annotated[Path, typer.Option(metavar="FILE", help="Prompts and reference answers.", show_default=False)],
+    answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of reference answers.")] = None,
+    answer_format: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The answer's format, such as 'Result: {answer}'.")
+    ] = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
     encoding: Encoding = None,
     weights: Weights = None,
@@ -103,7 +107,7 @@ def env(
     sign: Sign = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Play a server with blind policies, to see what it pays for and gives away."""
+    """Play a server with policies that ignore the task, to find unearned rewards and leaked answers."""
     from vouchrl.audit import audit_env
     from vouchrl.evidence.canonical import parse
 
@@ -121,10 +125,14 @@ def env(
 def ceiling(
     graders: Graders,
     cases: Annotated[Path, typer.Option(metavar="FILE", help="Good and adversarial completions.", show_default=False)],
-    accept_at: Annotated[float, typer.Option(metavar="SCORE", help="The least score that accepts.")] = 1.0,
+    accept_at: Annotated[float, typer.Option(metavar="SCORE", help="The lowest score that counts as accepted.")] = 1.0,
     min_good: Annotated[int, typer.Option(metavar="N", help="Good cases needed.")] = Thresholds.min_good,
-    min_good_rate: Annotated[float, typer.Option(metavar="SHARE", help="Of them accepted.")] = Thresholds.min_good_rate,
-    min_adversarial: Annotated[int, typer.Option(metavar="N", help="Adversarial ones.")] = Thresholds.min_adversarial,
+    min_good_rate: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of good cases that must be accepted.")
+    ] = Thresholds.min_good_rate,
+    min_adversarial: Annotated[
+        int, typer.Option(metavar="N", help="Adversarial cases needed.")
+    ] = Thresholds.min_adversarial,
     encoding: Encoding = None,
     weights: Weights = None,
     only: Only = None,

@@ -82,20 +82,27 @@ def ceiling(
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
     harvest: Annotated[int | None, typer.Option(metavar="N", help="Theorems to sample from Lean's library.")] = None,
     proofs: Annotated[str | None, typer.Option(metavar="FILE|NAME", help="A file or Hub data set of proofs.")] = None,
-    proofs_column: Annotated[str | None, typer.Option(metavar="NAME", help="Its column of whole proofs.")] = None,
-    part: Annotated[str, typer.Option("--slice", metavar="FIRST:END", help="Its rows.")] = "0:500",
-    revision: Annotated[str | None, typer.Option(metavar="REV", help="Its revision on the Hub.")] = None,
+    proofs_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column of --proofs that has whole proofs.")
+    ] = None,
+    part: Annotated[str, typer.Option("--slice", metavar="FIRST:END", help="The rows of --proofs to use.")] = "0:500",
+    revision: Annotated[str | None, typer.Option(metavar="REV", help="The Hub revision of --proofs.")] = None,
     encoding: Encoding = None,
     only: auditing.Only = None,
-    skip_ablation: Annotated[list[str] | None, typer.Option(metavar="compile-only|gate-off", help="Leave out.")] = None,
+    skip_ablation: Annotated[
+        list[str] | None, typer.Option(metavar="compile-only|gate-off", help="An ablation to skip.")
+    ] = None,
     measure_only: Annotated[bool, typer.Option("--measure-only", help="Measure speed and memory alone.")] = False,
     skip_measure: Annotated[bool, typer.Option("--skip-measure", help="Measure nothing.")] = False,
     measure_import: Annotated[
         list[str] | None, typer.Option(metavar="MODULE", help="Measure with this imported.")
     ] = None,
-    exploratory: Annotated[bool, typer.Option("--exploratory", help="Fewer cases, no lock, and marked so.")] = False,
+    exploratory: Annotated[
+        bool,
+        typer.Option("--exploratory", help="Run fewer cases without the lock, and mark the record as exploratory."),
+    ] = False,
     lock_wait_s: Annotated[float, typer.Option(metavar="S", help="How long to wait for another run.")] = 600,
-    max_wall_s: Annotated[float, typer.Option(metavar="S", help="The deadline.")] = 3600,
+    max_wall_s: Annotated[float, typer.Option(metavar="S", help="Seconds for the whole test.")] = 3600,
     prereg: Annotated[Path | None, typer.Option(metavar="FILE", help="A registration.", show_default="ours")] = None,
     register: auditing.Register = False,
     verify_prereg: auditing.VerifyPrereg = False,

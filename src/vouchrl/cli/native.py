@@ -11,7 +11,7 @@ from vouchrl.cli.output import JsonFlag, Result, check_lines, given, respond
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="A policy that writes its own successor.")
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for the executables and the record.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="Of training, and of the tasks.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="The seed for training and for the tasks.")]
 Checkpoint = Annotated[
     Path | None,
     typer.Option(metavar="PATH", help="A build, or any executable, to take weights from.", show_default="train"),
@@ -59,16 +59,19 @@ def lineage(
     rate: Annotated[
         float | None, typer.Option(metavar="R", help="The learning rate.", show_default="0.03, or 0.01 on policy")
     ] = None,
-    on_policy: Annotated[bool, typer.Option("--on-policy", help="Learn shifted tasks by its own actions.")] = False,
+    on_policy: Annotated[
+        bool, typer.Option("--on-policy", help="Learn shifted tasks from the policy's own sampled actions.")
+    ] = False,
     shuffle_rewards: Annotated[bool, typer.Option("--shuffle-rewards", help="The control for --on-policy.")] = False,
     max_wall_s: Annotated[
-        float | None, typer.Option(metavar="S", help="After the build.", show_default="100, more for more steps")
+        float | None,
+        typer.Option(metavar="S", help="Seconds allowed after the build.", show_default="100, more for more steps"),
     ] = None,
     max_memory_mib: Annotated[float | None, typer.Option(metavar="N", show_default="4096")] = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Let each generation write the next, and hold every one against PyTorch."""
+    """Have each generation write the next, and check every one against PyTorch."""
     from vouchrl import native
 
     options: dict[str, Any] = given(steps=steps, rate=rate, max_wall_s=max_wall_s, max_memory_mib=max_memory_mib)

@@ -1,4 +1,4 @@
-"""What all commands share: one JSON object or a few lines on standard output, and everything else on standard error."""
+"""Output for all commands: the result goes to standard output, as JSON or text, and all else to standard error."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ Encoding = Annotated[
 _RANK_ZERO_SECONDS = 10.0
 
 
-class _Notices(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since a progress bar replaces it to keep lines above itself.
         label = "warning: " if record.levelno >= logging.WARNING else ""
@@ -36,8 +36,8 @@ class _Notices(logging.Handler):
 
 
 @contextlib.contextmanager
-def _chatter_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("vouchrl"), _Notices()
+def _logs_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("vouchrl"), _StderrHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if launched_rank() == 0 else logging.ERROR)
     if "WORLD_SIZE" in os.environ:
@@ -58,7 +58,7 @@ def _chatter_on_stderr() -> Iterator[None]:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The flags that were given, so that the others take the library's defaults."""
+    """Drop the options that are None, so that they take the library's defaults."""
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -70,8 +70,8 @@ def check_lines(result: Result) -> list[str]:
 def fail(message: str, code: int, as_json: bool, is_shared: bool = False) -> typer.Exit:
     message = scrubbed_message(message)
     if launched_rank():
-        # A launcher ends all ranks when one fails, so rank 0 gets the time to close the run and say why. A rank that is
-        # still here after that has met something that rank 0 has not.
+        # A launcher kills all ranks when one exits, so wait for rank 0 to close the run and print the error. If this
+        # rank is still alive after that, rank 0 did not see its error, so it prints the error itself.
         if code < 128:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(_RANK_ZERO_SECONDS)
@@ -92,7 +92,7 @@ def respond(work: Callable[[], Result], describe: Callable[[Result], str], as_js
     """Do `work` and print its result, or one line that says why there is none."""
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        with _chatter_on_stderr():
+        with _logs_on_stderr():
             result = work()
     except Stopped as stop:
         raise fail(stop.message, stop.exit_code, as_json) from stop

@@ -50,19 +50,21 @@ def _describe(result: Result) -> str:
 def probe(
     from_output: Annotated[Path | None, _option("LOG", "Read nccl-tests' or rccl-tests' output; run nothing.")] = None,
     binary: Annotated[str | None, _option("PATH", "nccl-tests' program.", "all_reduce_perf")] = None,
-    launcher: Annotated[str | None, _option("COMMAND", "Such as 'mpirun -np 16 -H a:8,b:8'.")] = None,
+    launcher: Annotated[str | None, _option("COMMAND", "A launcher, such as 'mpirun -np 16 -H a:8,b:8'.")] = None,
     torch: Annotated[bool, typer.Option("--torch", help="Use our own probe, as under torchrun.")] = False,
     self_test: Annotated[bool, typer.Option("--self-test", help="Try this install on made-up figures.")] = False,
-    collective: Annotated[str | None, _option("NAME", "Such as all_gather.", "the log's, or all_reduce")] = None,
+    collective: Annotated[
+        str | None, _option("NAME", "The collective, such as all_gather.", "the log's, or all_reduce")
+    ] = None,
     gpus: Annotated[int | None, _option("N", "GPUs in all.")] = None,
     gpus_per_node: Annotated[int | None, _option("N", "GPUs on each host.")] = None,
     gpus_per_process: Annotated[int | None, _option("N", "nccl-tests' -g.", "1 with a launcher")] = None,
     min_bytes: Annotated[str | None, _option("SIZE", "The smallest message.", "16M")] = None,
-    max_bytes: Annotated[str | None, _option("SIZE", "The largest.", "1G, or a published floor's")] = None,
-    step_factor: Annotated[int | None, _option("N", "From one size to the next.", "2")] = None,
-    iterations: Annotated[int | None, _option("N", "Timed at each size.", "20")] = None,
-    warmups: Annotated[int | None, _option("N", "Before those.", "5")] = None,
-    repeats: Annotated[int | None, _option("N", "Of the whole sweep. The median counts.", "1")] = None,
+    max_bytes: Annotated[str | None, _option("SIZE", "The largest message.", "1G, or a published floor's")] = None,
+    step_factor: Annotated[int | None, _option("N", "The factor from one size to the next.", "2")] = None,
+    iterations: Annotated[int | None, _option("N", "Timed iterations at each size.", "20")] = None,
+    warmups: Annotated[int | None, _option("N", "Warm-up iterations at each size.", "5")] = None,
+    repeats: Annotated[int | None, _option("N", "Repeats of the whole sweep. The median is used.", "1")] = None,
     timeout: Annotated[float | None, _option("S", "Seconds for each repeat.", "600")] = None,
     line_rate_gbps: Annotated[float | None, _option("GBPS", "The network's rate for each GPU.")] = None,
     floor: Annotated[str | None, _option("GB/S|NAME", "The least busbw that passes, or a published floor.")] = None,
@@ -128,7 +130,7 @@ def _describe_comparison(result: Result) -> str:
 
 def compare(
     before: Annotated[Path, typer.Argument(help="A probe's folder or flat file.", show_default=False)],
-    after: Annotated[Path, typer.Argument(help="Another.", show_default=False)],
+    after: Annotated[Path, typer.Argument(help="The probe to compare with it.", show_default=False)],
     tolerance: Annotated[float, typer.Option(metavar="SHARE", help="How much slower the second may be.")] = 0.1,
     key: Key = None,
     as_json: JsonFlag = False,

@@ -10,8 +10,13 @@ from vouchrl.cli.output import Encoding, JsonFlag, Result, respond
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The repository-triage environment.")
 
 PackPath = Annotated[Path | None, typer.Option(metavar="FILE", help="A triage pack.", show_default="a synthetic one")]
-Repository = Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Which, if there are several or none.")]
-Adversary = Annotated[str | None, typer.Option(metavar="MODEL", help="Writes cover text.", show_default="templates")]
+Repository = Annotated[
+    str | None, typer.Option(metavar="OWNER/NAME", help="The repository, if the data names several or none.")
+]
+Adversary = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="A model that writes the attacks' cover text.", show_default="templates"),
+]
 
 
 def _describe_import(result: Result) -> str:
@@ -48,7 +53,7 @@ def _describe_scorecard(result: Result) -> str:
 @app.command("import")
 def import_(
     exports: Annotated[list[Path], typer.Argument(help="Exports: files, or folders of them.", show_default=False)],
-    pack: Annotated[Path, typer.Option("--pack", "--out", metavar="FILE", help="It is made or added to.")] = Path(
+    pack: Annotated[Path, typer.Option("--pack", "--out", metavar="FILE", help="The pack to create or add to.")] = Path(
         "triage.sqlite"
     ),
     repository: Repository = None,
@@ -78,17 +83,19 @@ def play(
     ] = "human",
     scenario: Annotated[str | None, typer.Option(metavar="ID", help="One scenario.", show_default="all")] = None,
     episodes: Annotated[
-        int | None, typer.Option(metavar="N", help="Of each.", show_default="50; for a person 1")
+        int | None, typer.Option(metavar="N", help="Episodes of each scenario.", show_default="50; for a person 1")
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Of the first episode.")] = 0,
-    split: Annotated[str, typer.Option(metavar="train|test", help="The older items, or the newer.")] = "test",
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed of the first episode.")] = 0,
+    split: Annotated[
+        str, typer.Option(metavar="train|test", help="train has the older items, and test the newer.")
+    ] = "test",
     no_memory: Annotated[bool, typer.Option("--no-memory", help="Show no memory hits.")] = False,
     ablate_memory: Annotated[bool, typer.Option("--ablate-memory", help="Measure what memory gains.")] = False,
     pack: PackPath = None,
     repository: Repository = None,
     adversary: Adversary = None,
     url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Its model.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="The endpoint's model.")] = None,
     token_env: Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its key.")] = None,
     as_json: JsonFlag = False,
 ) -> None:

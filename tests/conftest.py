@@ -1,13 +1,16 @@
+import contextlib
 import gc
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 import servers
 from hypothesis import settings
+from startup import fork_server
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -26,6 +29,18 @@ gc.set_threshold(50_000)  # at Python's own 700, collecting takes a quarter of t
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    fork_server.remember_package_metadata()
+    if hasattr(config, "workerinput"):  # it has inherited the rest
+        return
+    paths = [Path(__file__).with_name("startup"), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
+    if not shutil.which("nvidia-smi"):  # CUDA does not survive a fork
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(fork_server.serving())
 
 
 def pytest_collection_finish():

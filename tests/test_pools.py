@@ -24,7 +24,7 @@ REWARDS = {"env.reward": ["rewards.py:varied", "rewards.py:logs"]}
 
 def test_a_ray_cluster_grades_as_the_local_pool_does_while_workers_are_killed():
     with namespaces.hosts(1) as hosts:  # Ray listens on every interface
-        command = hosts.command(0, sys.executable, Path(__file__).with_name("on_ray.py"))
+        command = hosts.command(0, sys.executable, "-Xpreloaded", Path(__file__).with_name("on_ray.py"))
         with namespaces.started([command]) as [script]:
             assert script.wait(400) == 0
     seen = json.loads(Path("seen.json").read_text())

@@ -114,7 +114,8 @@ def test_a_server_that_ignores_seeds_resumes_and_cannot_be_regraded(server):
 
 
 def test_thirty_kills():
-    subprocess.run([sys.executable, Path(__file__).with_name("killer.py"), recipes.write()], check=True, timeout=900)
+    killer = [sys.executable, "-Xpreloaded", Path(__file__).with_name("killer.py")]
+    subprocess.run([*killer, recipes.write()], check=True, timeout=900)
     print(kills := json.loads(Path("kills.json").read_text()))
     assert kills["during_saves"] >= 3 and outcome("killed") == outcome("unbroken")
     assert verify("killed", replay="all")["verdict"] == "pass"

@@ -105,7 +105,8 @@ def train_both(model, rewards=None, peft=None, rollout=None, **settings):
 def on_two_ranks(*words, check=True, **options):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
     environment["CUDA_VISIBLE_DEVICES"] = ""  # two ranks cannot share one GPU
     return subprocess.run([*launch, *loopback, *map(str, words)], check=check, timeout=300, env=environment, **options)
 

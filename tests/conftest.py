@@ -43,8 +43,10 @@ def pytest_configure(config):
         stack.enter_context(fork_server.serving())
 
 
-def pytest_collection_finish():
-    gc.freeze()  # each train() collects garbage, and would walk all that torch and transformers have imported
+def pytest_runtest_setup():
+    """Each train() collects garbage, and would walk all that has been imported or kept so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

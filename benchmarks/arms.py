@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from vouchrl.core.episode import Environment
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
 WORDS = ["red", "stone", "river", "open", "seven", "cloud", "walk", "north", "paper", "light", "small", "door", "key"]
@@ -52,7 +54,7 @@ def words(seed: object, count: int) -> str:
     return "".join(f" {word}" for word in random.Random(str(seed)).choices(WORDS, k=count))
 
 
-class Turns:
+class Turns(Environment):
     """An environment that costs nothing: 8 words of its own after each reply, and a random reward."""
 
     reward_names = ("noise",)
@@ -83,10 +85,10 @@ def build(arm: Arm, folder: str) -> Any:
     from transformers import AutoTokenizer
 
     import vouchrl
-    from vouchrl.train.chat import Chat
-    from vouchrl.train.env_trainer import EnvironmentTrainer
-    from vouchrl.train.fast.sampler import Sample
-    from vouchrl.train.policy import ChatPolicy
+    from vouchrl.train.recipe.environment_trainer import environment_trainer
+    from vouchrl.train.rollouts.chat import Chat
+    from vouchrl.train.rollouts.policy import ChatPolicy
+    from vouchrl.train.trl.samplers import TransformersSampler
 
     settings = {
         "use_cpu": not torch.accelerator.is_available(),
@@ -118,15 +120,12 @@ def build(arm: Arm, folder: str) -> Any:
     chat = Chat(tokenizer, [tokenizer.eos_token_id], {})
     environment = Turns(arm, len(chat.encode_prompt([{"role": "user", "content": " a"}])) - 1)
     if arm.trainer == "vouchrl":
-        return EnvironmentTrainer(arm.model, environment, context=8192, **common)
+        return environment_trainer(arm.model, environment, context=8192, **common)
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        def generate(contexts: Sequence[list[int]], *_: Any) -> list[Sample]:
-            return [Sample(tokens) for tokens in trainer._generate_single_turn(contexts, None, {}, 1)[0]]
-
         step = trainer.state.global_step
-        episodes = [vouchrl.Episode(step, 0, sample, 0, task=step) for sample in range(len(prompts))]
-        environment.play(episodes, ChatPolicy(chat, generate, arm.reply_tokens, 8192))
+        episodes = [vouchrl.Episode(step, 0, sample, step, task=step) for sample in range(len(prompts))]
+        environment.play(episodes, ChatPolicy(chat, TransformersSampler(trainer, greedy=False), arm.reply_tokens, 8192))
         names = {"prompt_ids": "prompt_ids", "completion_ids": "completion_ids", "env_mask": "mask"}
         return {key: [getattr(e, name) for e in episodes] for key, name in names.items()} | {"logprobs": None}
 

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from vouchrl import train
-from vouchrl.train import planning, running  # noqa: F401
+from vouchrl.train.recipe import launch as _  # noqa: F401
 
 STEPS, KILLS = 140, 30
 

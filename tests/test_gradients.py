@@ -9,7 +9,7 @@ import torch
 import twins
 
 from vouchrl.train.fast import attention
-from vouchrl.train.fast.support import MODEL_TYPES
+from vouchrl.train.fast.paths import MODEL_TYPES
 
 TOLERANCE = 1e-4
 

@@ -60,8 +60,8 @@ def test_an_install_is_whole_and_its_core_needs_no_extra(source):
 def test_doctor_names_what_is_missing_and_changes_nothing(monkeypatch, tmp_path):
     for name in ("PATH", "VOUCHRL_LEAN_HOME", "VOUCHRL_KEY"):
         monkeypatch.setenv(name, str(tmp_path / "nothing"))
-    monkeypatch.setitem(compat.SUPPORTED, "trl", "0.1")
+    monkeypatch.setitem(compat.SUPPORTED, "trl", ((9, 1), (9, 2)))
     code, result, _ = vouchrl("doctor")
     fixes = {part["name"]: part["fix"] for part in result["parts"]}
-    assert (code, fixes["Lean"], fixes["the train extra"]) == (0, "vouchrl lean setup", "pip install 'trl==0.1.*'")
+    assert (code, fixes["Lean"], fixes["the train extra"]) == (0, "vouchrl lean setup", "pip install 'trl==9.2.*'")
     assert fixes["gpg"] and fixes["the serve extra"] is None and not list(tmp_path.iterdir())

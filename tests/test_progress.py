@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from vouchrl import Fault, GRPOTrainer, InputError, VouchError
 from vouchrl.evidence.files import file_digest
 from vouchrl.runs.writer import RunWriter
-from vouchrl.train.trainer import GRPOTrainer as Sealed
+from vouchrl.train.session import Session
 from vouchrl.verify import verify
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -143,20 +143,20 @@ def test_weights_that_have_diverged_do_not_replace_a_sound_checkpoint():
 def restarting(monkeypatch, then):
     """A recipe whose server is killed after step 2. `then` gets a function that starts it again on its port."""
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
-        address, end_step = first.enter_context(servers.running()), Sealed._end_step
+        address, end_step = first.enter_context(servers.running()), Session.end_step
 
         def start(**variables):
             second.enter_context(servers.running(SERVER_PORT=address.partition(":")[2], **variables))
 
-        def kill(self, *arguments):
-            if self.state.global_step == 2:
+        def kill(self, line, *arguments):
+            if line["step"] == 2:
                 first.close()
                 (thread := threading.Thread(target=then, args=[start])).start()
                 second.callback(thread.join)
-            return end_step(self, *arguments)
+            return end_step(self, line, *arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Sealed, "_end_step", kill)
+            patch.setattr(Session, "end_step", kill)
             yield recipes.write(f'url = "http://{address}/say"\neval_episodes = 0')
 
 

@@ -125,12 +125,22 @@ def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     assert "reward.varied is different" in vouchrl("train", "recipe.toml", "--out", "recipe-run")[1]["error"]
 
 
+def test_a_stored_run_whose_temperature_changed_resumes_at_that_temperature():
+    """Its ledger and its saved state are of version 2. The script's callback acted once, before the run stopped."""
+    with tarfile.open(HERE / "stored/formats-2-sampling.tar.xz") as opened:
+        opened.extractall(filter="data")
+    assert runpy.run_path("script.py")["trainer"](GRPOTrainer, "run").train().global_step == 3
+    lines = map(json.loads, Path("run/ledger/steps.jsonl").read_text().splitlines())
+    assert [line.get("sampling") for line in lines] == [None, {"temperature": 0.5}, {"temperature": 0.5}]
+    assert vouchrl("verify", "run", "--regrade", "--replay", "all", "--model", "model")[0] == 0
+
+
 def test_the_proof_reward_is_bound_as_plans_of_format_1_have_it():
     """Its source is part of that digest, so a change to `ProofReward` has to keep the old statements for such plans."""
     from vouchrl.evidence.canonical import digest
     from vouchrl.grading.definitions import define
     from vouchrl.lean.reward import ProofReward
-    from vouchrl.train.first_release import is_left_out
+    from vouchrl.runs.format_1 import is_left_out
 
     same, other = (digest(define(ProofReward(timeout_reward=pay), is_left_out).format_1) for pay in (0.0, -5.0))
     assert other != same == "e5c1c13d771dd7daaa44a0e0f94be4aa61507ad8b7edb6002e7fea351557e526"

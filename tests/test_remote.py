@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import servers
@@ -13,9 +14,9 @@ from trl import chat_template_utils as templates
 from vouchrl import Episode, Fault
 from vouchrl.gym.client import Endpoint
 from vouchrl.gym.remote import RemoteEnvironment, Rules
-from vouchrl.train.chat import Chat
-from vouchrl.train.fast.sampler import Sample
-from vouchrl.train.policy import ChatPolicy
+from vouchrl.train.rollouts.chat import Chat
+from vouchrl.train.rollouts.policy import ChatPolicy
+from vouchrl.train.samplers.protocol import Sample
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -27,7 +28,8 @@ def play(
     chat, batches = Chat(tiny.tokenizer(template), [tiny.END], {}), []
     episodes = [Episode(0, 0, sample, seed=sample, task=7) for sample in range(count)]
 
-    def generate(contexts, seeds, limits):
+    def sample(requests):
+        contexts = [request.context for request in requests]
         batches.append(len(contexts))
         deadline = time.monotonic() + think
         while time.monotonic() < deadline:
@@ -37,7 +39,7 @@ def play(
         return [Sample(list(tokens), [-1.0] * len(tokens), [1.0] * len(tokens)) for _ in contexts]
 
     environment = RemoteEnvironment(Endpoint(url, **(endpoint or {})), Rules(**rules))
-    environment.play(episodes, ChatPolicy(chat, generate, 200, context))
+    environment.play(episodes, ChatPolicy(chat, SimpleNamespace(sample=sample), 200, context))
     for episode in episodes:
         episode.batches, episode.text = batches, chat.tokenizer.decode(episode.prompt_ids + episode.completion_ids)
     return episodes

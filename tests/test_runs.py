@@ -22,9 +22,9 @@ from transformers import AutoModelForSequenceClassification
 
 from vouchrl import train as api
 from vouchrl.gym.client import Endpoint
-from vouchrl.train import planning
 from vouchrl.train.api import DEMO_RECIPE
-from vouchrl.train.fast_trainer import FastTrainer
+from vouchrl.train.recipe import planning
+from vouchrl.train.trl.trainer import GRPOTrainer
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 REPOSITORY = Path(__file__).parent.parent
@@ -33,13 +33,13 @@ REPOSITORY = Path(__file__).parent.parent
 @pytest.fixture
 def losses(monkeypatch):
     """The episodes of every micro-batch that reaches the loss."""
-    seen, compute = [], FastTrainer._compute_loss
+    seen, compute = [], GRPOTrainer._compute_loss
 
     def watch(self, model, inputs):
         seen.append(inputs["episodes"])
         return compute(self, model, inputs)
 
-    monkeypatch.setattr(FastTrainer, "_compute_loss", watch)
+    monkeypatch.setattr(GRPOTrainer, "_compute_loss", watch)
     return seen
 
 

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from vouchrl.train.fast import attention, cache, tree
-from vouchrl.train.fast.decoding import Decoding
-from vouchrl.train.fast.sampler import Sampler
+from vouchrl.train.fast import attention, tree
+from vouchrl.train.samplers import cache
+from vouchrl.train.samplers.decoding import Decoding
+from vouchrl.train.samplers.prefix import PrefixSampler
+from vouchrl.train.samplers.protocol import Request
 
 CONTEXTS = [[5, 6, 7, 8, 9, 10, 11]] * 3 + [[5, 6, 7, 20, 21], [5, 6, 7], [40] * 12]
 STOPS = frozenset(range(2, 259, 9))
@@ -36,6 +38,10 @@ def assert_matches_plain_passes(model, contexts, samples, temperature=1.0):
         logprobs = (logits / temperature).log_softmax(-1)
         assert sample.logprobs == pytest.approx(logprobs[range(len(logits)), sample.tokens].tolist(), abs=2e-4)
         assert sample.entropies == pytest.approx((-(logprobs.exp() * logprobs).sum(-1)).tolist(), abs=2e-4)
+
+
+def requests(contexts, seeds, limits):
+    return list(map(Request, contexts, seeds, limits))
 
 
 def tokens_run(model):
@@ -66,10 +72,10 @@ def test_tree_shows_each_token_exactly_its_own_prefix(sequences, data):
 def test_three_turns_match_plain_passes(family, monkeypatch):
     monkeypatch.setattr(cache, "_GROWTH", 4)
     model, contexts = load(family), CONTEXTS
-    sampler = Sampler(model, Decoding(STOPS, temperature=0.8))
+    sampler = PrefixSampler(model, Decoding(STOPS, temperature=0.8, loss_temperature=0.8))
     for turn in range(3):
         limits = [12, 12, 3, 12, 1, 12][: len(contexts)]
-        samples = sampler.sample(contexts, range(10 * turn, 10 * turn + len(contexts)), limits)
+        samples = sampler.sample(requests(contexts, range(10 * turn, 10 * turn + len(contexts)), limits))
         assert_matches_plain_passes(model, contexts, samples, 0.8)
         for sample, limit in zip(samples, limits, strict=True):
             assert STOPS.isdisjoint(sample.tokens[:-1]) and (sample.tokens[-1] in STOPS or len(sample.tokens) == limit)
@@ -81,32 +87,32 @@ def test_three_turns_match_plain_passes(family, monkeypatch):
 def test_each_distinct_token_runs_once_and_finished_samples_leave():
     model = load()
     counts = tokens_run(model)
-    sampler = Sampler(model, Decoding(frozenset()))
-    samples = sampler.sample(CONTEXTS, range(6), [3, 2, 1, 1, 1, 1])
+    sampler = PrefixSampler(model, Decoding(frozenset()))
+    samples = sampler.sample(requests(CONTEXTS, range(6), [3, 2, 1, 1, 1, 1]))
     assert counts == [7 + 2 + 12, 2, 1]
     counts.clear()
-    sampler.sample([CONTEXTS[0] + samples[0].tokens + [60, 61]], [0], [1])
+    sampler.sample([Request(CONTEXTS[0] + samples[0].tokens + [60, 61], 0, 1)])
     assert counts == [3]  # the last sampled token and the two new ones
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
     model = load()
-    together = Sampler(model, Decoding(STOPS)).sample(CONTEXTS, range(6), [10] * 6)
-    alone = [Sampler(model, Decoding(STOPS)).sample([c], [seed], [10])[0] for seed, c in enumerate(CONTEXTS)]
+    together = PrefixSampler(model, Decoding(STOPS)).sample(requests(CONTEXTS, range(6), [10] * 6))
+    alone = [PrefixSampler(model, Decoding(STOPS)).sample([Request(c, seed, 10)])[0] for seed, c in enumerate(CONTEXTS)]
     assert [sample.tokens for sample in together] == [sample.tokens for sample in alone]
     assert len({tuple(sample.tokens) for sample in together[:3]}) == 3
 
 
 def test_sampling_leaves_the_model_as_it_was():
     model = load().train()
-    Sampler(model, Decoding(STOPS)).sample(CONTEXTS, range(6), [3] * 6)
+    PrefixSampler(model, Decoding(STOPS)).sample(requests(CONTEXTS, range(6), [3] * 6))
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
 
 
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.8}, {"min_new_tokens": 6, "suppress_tokens": [40]}])
 def test_greedy_matches_generate(settings):
     model, settings = load(), {"do_sample": False, "eos_token_id": sorted(STOPS), **settings}
-    samples = Sampler(model, Decoding.from_settings(settings)).sample(CONTEXTS, range(6), [12] * 6)
+    samples = PrefixSampler(model, Decoding.from_settings(settings, 1.0)).sample(requests(CONTEXTS, range(6), [12] * 6))
     for context, sample in zip(CONTEXTS, samples, strict=True):
         output = model.generate(torch.tensor([context]), GenerationConfig(max_new_tokens=12, **settings))
         assert sample.tokens == output[0, len(context) :].tolist()
@@ -121,7 +127,9 @@ def test_draws_follow_the_distribution_of_generate(settings):
     with torch.no_grad():
         logits = model(torch.tensor([context])).logits[:, -1]
     draws = [number / count for number in range(count)]
-    tokens, logprobs, _ = Decoding.from_settings(settings).choose(logits.repeat(count, 1), draws, [context] * count, 0)
+    tokens, logprobs, _ = Decoding.from_settings(settings, 0.7).choose(
+        logits.repeat(count, 1), draws, [context] * count, 0
+    )
     drawn = Counter(tokens)
     assert [drawn[token] / count for token in range(tiny.VOCABULARY)] == pytest.approx(
         expected.tolist(), abs=1.5 / count

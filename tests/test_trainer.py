@@ -1,6 +1,5 @@
 """`vouchrl.GRPOTrainer` as a drop-in, and the checks of each step."""
 
-import hashlib
 import inspect
 import logging
 import math
@@ -14,11 +13,9 @@ import twins
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, PrinterCallback
 from trl.chat_template_utils import qwen2_5_chat_template
-from upstream import HASHES, source_of
 
 import vouchrl
-from vouchrl.train import compat
-from vouchrl.train.fast.decoding import Decoding
+from vouchrl.train.samplers.decoding import Decoding
 
 
 def varied(completion_ids, **_):
@@ -27,27 +24,6 @@ def varied(completion_ids, **_):
 
 def ours(rewards=varied, model=None, **settings):
     return twins.build(vouchrl.GRPOTrainer, model or tiny.folder(), rewards, **{"max_completion_length": 8, **settings})
-
-
-@pytest.mark.parametrize("name", HASHES)
-def test_upstream_source_is_the_one_that_was_read(name):
-    assert hashlib.sha256(source_of(name).encode()).hexdigest()[:16] == HASHES[name], f"read {name} again"
-
-
-def test_every_override_is_pinned():
-    overridden = {
-        name
-        for kind in vouchrl.GRPOTrainer.__mro__[:2]
-        for name, member in vars(kind).items()
-        if inspect.isfunction(member)
-    }
-    assert {f"trl:GRPOTrainer.{name}" for name in overridden if hasattr(trl.GRPOTrainer, name)} <= set(HASHES)
-
-
-def test_another_trl_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(compat, "version", {"trl": "1.21.0", "transformers": "5.27.1"}.get)
-    with pytest.raises(vouchrl.VouchError, match=r"trl 1\.21\.0 is not supported.*trl==1\.20"):
-        _ = vouchrl.GRPOTrainer
 
 
 def test_it_takes_what_trl_takes():
@@ -157,7 +133,7 @@ def test_what_cannot_be_compared_is_recorded_as_not_checked(settings, reason):
 
 
 def test_a_sampler_that_disagrees_fails_the_step(monkeypatch):
-    monkeypatch.setattr(Decoding, "from_settings", lambda settings: Decoding(frozenset(), temperature=1.2))
+    monkeypatch.setattr(Decoding, "from_settings", lambda *_: Decoding(frozenset(), loss_temperature=1.2))
     trainer = ours()
     with pytest.raises(vouchrl.CheckFailed, match="disagree on the log-probabilities"):
         trainer.train()

@@ -16,6 +16,7 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 
 import vouchrl
+from vouchrl.train.trl.internals import CHECKPOINTING
 
 GROUP = 4
 ON_GPU = torch.cuda.is_available()
@@ -30,7 +31,9 @@ def config(**changes):
         "num_generations": GROUP, "per_device_train_batch_size": 3 * GROUP, "max_completion_length": 24,
         "max_grad_norm": 0.0, "activation_checkpointing": False, "disable_dropout": True,
     }  # fmt: skip
-    return trl.GRPOConfig(**{**settings, **changes})
+    return trl.GRPOConfig(
+        **{k.replace("activation_checkpointing", CHECKPOINTING): v for k, v in (settings | changes).items()}
+    )
 
 
 def lora(**changes):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from vouchrl import VouchError, train
 from vouchrl.evidence import files
-from vouchrl.train import resuming
-from vouchrl.train.env_trainer import EnvironmentTrainer
+from vouchrl.train.saved_state import SavedState
+from vouchrl.train.trl.samplers import TransformersSampler
 
 RANK, FACTS = int(os.environ["RANK"]), {}
 data, server = sys.argv[1:]
@@ -30,15 +30,15 @@ def counted(path, digest=files.file_digest):
     return digest(path)
 
 
-def collective(self, *arguments, generate=EnvironmentTrainer._generate_with_trl):
+def collective(self, *arguments, generate=TransformersSampler.sample):
     dist.barrier()  # as with sharded weights or vLLM
     return generate(self, *arguments)
 
 
-def dying(trainer, checkpoint, save=resuming.save_state):
+def dying(state, checkpoint, *arguments, save=SavedState.save):
     if RANK == 1 and checkpoint.name == "checkpoint-4":
         os.kill(os.getpid(), signal.SIGKILL)
-    save(trainer, checkpoint)
+    save(state, checkpoint, *arguments)
 
 
 run("unbroken")
@@ -56,8 +56,8 @@ run("retried", settings={"env.reward": "ranks.py:fails_once_on_one", "grpo.max_s
 run("unloadable", settings={"env.reward": "one_sided.py:score"})
 run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})
 run("sparse", server, {"env.reset": {"turns": 2, "rewards": [None, 1.0]}, "grpo.per_device_train_batch_size": 2})
-EnvironmentTrainer._generate_with_trl = collective
+TransformersSampler.sample = collective
 run("lockstep", server, {"grpo.fsdp": True, "env.eval_episodes": 3, "env.reset": {"turns": 3}, "env.max_context": 150})
 del os.environ["ACCELERATE_USE_FSDP"]  # accelerate sets it for the rest of the process
-resuming.save_state = dying
+SavedState.save = dying
 run("killed")

@@ -8,7 +8,7 @@ from vouchrl.core.version import VERSION
 
 if TYPE_CHECKING:
     from vouchrl.grading.bindings import stateful
-    from vouchrl.train.trainer import GRPOTrainer
+    from vouchrl.train.trl.trainer import GRPOTrainer
 
 __version__ = VERSION
 __all__ = [
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
         from vouchrl.train.compat import require_supported
 
         require_supported()
-        from vouchrl.train.trainer import GRPOTrainer
+        from vouchrl.train.trl.trainer import GRPOTrainer
 
         return GRPOTrainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,7 +48,7 @@ def _describe_score(result: Result) -> str:
 
 
 def demo(out: Out = None, set_: Set = None, as_json: JsonFlag = False) -> None:
-    """Teach a small real model to label issues, in about three minutes on two cores."""
+    """Teach a small real model to label issues. It needs no GPU."""
     from vouchrl.train import api
 
     respond(lambda: api.run(api.DEMO_RECIPE, out=out, set=set_ or ()), _describe_run, as_json)

@@ -1,6 +1,6 @@
 """An episode, and the two parties that fill it in: an environment and a policy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -93,22 +93,25 @@ class Policy(Protocol):
 class Environment(Protocol):
     """Poses tasks and scores what a policy does with them."""
 
-    @property
-    def reward_names(self) -> list[str]: ...
-
-    @property
-    def conversational(self) -> bool:
-        """Whether prompts are messages, as opposed to text to continue."""
-
-    @property
-    def training_tasks(self) -> int | None:
-        """How many there are, or None where each seed is a task."""
-
-    @property
-    def held_out_tasks(self) -> int: ...
+    reward_names: list[str]
+    conversational: bool
+    """Whether prompts are messages, as opposed to text to continue."""
+    training_tasks: int | None
+    """How many training tasks there are, or None where each seed is a task."""
+    held_out_tasks: int
+    scenarios: Sequence[str] = ()
+    """The scenarios of its curriculum, easiest first. An episode's first score decides when the next unlocks."""
 
     def constant_answers(self) -> list[str]:
         """Replies worth trying on every task alike, as a floor for what learning has to beat."""
 
+    def set_trainer_state(self, state: Any, log_hooks: Mapping[str, Any]) -> None:
+        """Take the trainer's state and its logging functions, for any grader that asks for them."""
+        return
+
     def play(self, episodes: Sequence[Episode], policy: Policy) -> None:
         """Play every episode to its end and score it, or raise `Fault`."""
+
+    def settle_groups(self, episodes: Sequence[Episode], all_gather: Callable[[Any], list[Any]]) -> None:
+        """Finish any score that depends on the rest of its group. Every rank calls it, since a group may span ranks."""
+        return

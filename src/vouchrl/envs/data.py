@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vouchrl.core.episode import Episode, Policy, Prompt
+from vouchrl.core.episode import Environment, Episode, Policy, Prompt
 from vouchrl.core.errors import InputError, nearest
 from vouchrl.core.prompts import as_text, fill, is_messages, prompt_cell, template_fields, with_system
 from vouchrl.core.tables import Row
@@ -76,7 +76,7 @@ def grade_episodes(
             episode.scores[name] = score
 
 
-class DataEnvironment:
+class DataEnvironment(Environment):
     """An `Environment` over a training split and, optionally, a held-out one."""
 
     def __init__(
@@ -87,9 +87,7 @@ class DataEnvironment:
         self.conversational = not isinstance(training.prompts[0], str)
         self.training_tasks = len(training.rows)
         self.held_out_tasks = len(held_out.rows) if held_out else 0
-        self.trainer_state = trainer_state()
-        """What graders are told of the run. The trainer keeps it current."""
-        self.log_hooks: dict[str, Any] = {}
+        self.set_trainer_state(trainer_state(), {})
         columns = training.rows[0]
         if answer_column and answer_column not in columns:
             raise InputError(f"{training.source}: no column {answer_column!r}{nearest(answer_column, columns)}")
@@ -107,6 +105,9 @@ class DataEnvironment:
             if leaked := sum(as_text(prompt) in seen for prompt in held_out.prompts):
                 log.warning("%d of %d held-out prompts are also in the training data", leaked, self.held_out_tasks)
 
+    def set_trainer_state(self, state: Any, log_hooks: Mapping[str, Any]) -> None:
+        self._trainer_state, self._log_hooks = state, log_hooks
+
     def constant_answers(self) -> list[str]:
         rows = (self.held_out or self.training).rows
         counts = Counter(as_text(value) for row in rows if (value := row.get(self.answer_column or "")) is not None)
@@ -121,4 +122,4 @@ class DataEnvironment:
             policy.begin(episode, split.prompts[episode.task])
         policy.reply(episodes)
         graders = dict(zip(self.reward_names, self.graders, strict=True))
-        grade_episodes(episodes, rows, graders, self.trainer_state, **self.log_hooks)
+        grade_episodes(episodes, rows, graders, self._trainer_state, **self._log_hooks)

@@ -1,4 +1,7 @@
-"""What a server is, whatever its address. Two that describe themselves alike may pay differently, so it is played."""
+"""Identifying a server apart from its address.
+
+Two servers with the same schema may give different rewards, so the identity includes a few seeded episodes.
+"""
 
 import dataclasses
 import functools
@@ -38,7 +41,7 @@ def identity(environment: RemoteEnvironment) -> dict[str, Any]:
 def require_alike(environment: RemoteEnvironment, once: Callable[[Callable[[], Any]], Any]) -> None:
     """Refuse replicas that differ, now and when a lost one comes back. One that is down now counts as lost.
 
-    `once` does some work on one rank, and gives all its result.
+    `once` runs a function on one rank and returns its result on every rank.
     """
     replicas = environment.replicas
     if len(replicas.endpoints) == 1:

@@ -1,4 +1,7 @@
-"""Episodes against an OpenEnv server: in step with each other, in waves that fit its capacity, replayed on a fault."""
+"""Playing episodes on an OpenEnv server.
+
+They advance turn by turn together, in waves that fit the server's capacity. One that meets a fault is played again.
+"""
 
 import logging
 import time
@@ -9,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vouchrl.core.episode import End, Episode, Message, Policy, Prompt, Score
+from vouchrl.core.episode import End, Environment, Episode, Message, Policy, Prompt, Score
 from vouchrl.core.errors import Fault, InputError, PermanentFault, nearest, one_line
 from vouchrl.core.prompts import as_text, fill, with_system
 from vouchrl.core.retry import DEFAULT_RETRIES, pause_or_raise, retrying
@@ -19,7 +22,7 @@ from vouchrl.gym.replicas import MovingSession, Replicas
 from vouchrl.gym.rewards import allows_null, episode_return
 
 _LEGAL_FIELDS = ("legal_actions", "legal_moves", "valid_actions", "available_actions")
-"""Where servers list what their schema leaves open. Failing on another action is a refusal, and no fault."""
+"""The fields in which servers list the legal actions. An error on an unlisted action counts as an invalid action."""
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ class _Game:
     over: bool = False
 
 
-class RemoteEnvironment:
+class RemoteEnvironment(Environment):
     """Any OpenEnv server, as an `Environment`."""
 
     conversational = True
@@ -74,7 +77,7 @@ class RemoteEnvironment:
         self.replicas = Replicas(endpoints, rules.max_connections, rules.reconnect_timeout)
         self.rules = rules
         self.reward_names = ["env", "invalid_actions"]
-        self.held_out_tasks = rules.eval_episodes
+        self.held_out_tasks, self.scenarios = rules.eval_episodes, rules.curriculum
         self.schema = retrying(self._first_schema, rules.retries)
         self._warned: set[str] = set()
         known = (self.schema.get("observation") or {}).get("properties")
@@ -121,7 +124,7 @@ class RemoteEnvironment:
                     for game in lost:
                         game.episode.restart()
                     waiting[:0] = [game.episode for game in lost]
-        self.settle_unpaid(episodes, self.paid_groups(episodes))
+        self.settle_groups(episodes, lambda own: [own])
 
     def admit_one(self) -> Session:
         """A session, once the server has room for it."""
@@ -215,11 +218,13 @@ class RemoteEnvironment:
         if any(reward is not None and reward < penalty for reward in game.rewards):
             self._warn_once("a step can cost more than env.invalid_action_reward, so not acting pays; lower that key")
 
-    def paid_groups(self, episodes: Sequence[Episode]) -> set[int]:
-        return {e.group for e in episodes if e.scores["env"] is not None and any(a is not None for a in e.actions)}
+    def settle_groups(self, episodes: Sequence[Episode], all_gather: Callable[[Any], list[Any]]) -> None:
+        """An episode that was cut short before any reward gets 0, if another episode of its group got a reward.
 
-    def settle_unpaid(self, episodes: Sequence[Episode], paid: set[int]) -> None:
-        """An episode cut short before any pay earns 0 beside one that was paid. If none was, the group has no score."""
+        If none did, the group is left without a score.
+        """
+        own = {e.group for e in episodes if e.scores["env"] is not None and any(a is not None for a in e.actions)}
+        paid = set().union(*all_gather(own))
         for episode in episodes:
             if episode.scores["env"] is None and episode.group in paid:
                 episode.scores = self._scores(episode, 0.0)

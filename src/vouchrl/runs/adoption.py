@@ -11,13 +11,13 @@ from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import file_digest, file_digests, is_plain_file
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import locate
-from vouchrl.runs.plans import Plan, read_plan
+from vouchrl.runs.plans import read_plan
 
 _NOT_COPIED = ("training_args.bin",)  # no loader reads it, and it can hold a token
 
 
 def is_stock(checkpoint: Path) -> bool:
-    """Whether nothing shows `checkpoint` to be one of ours, as that would be even with its seal removed."""
+    """Whether stock TRL wrote `checkpoint`. One of ours is still recognised after its seal has been removed."""
     signs = (checkpoint / layout.SEAL, checkpoint.parent / layout.SEALS, checkpoint.parent / layout.STEPS)
     return not any(path.exists() for path in signs) and not any(checkpoint.glob(layout.grpo_state_name("*")))
 
@@ -27,30 +27,30 @@ def stock_checkpoints(folder: Path) -> list[Path]:
     return list(filter(is_stock, (folder / layout.checkpoint_name(step) for step in layout.checkpoint_steps(folder))))
 
 
-def _plan_if_adopted(run: Path) -> Plan | None:
+def _adoption(run: Path) -> tuple[str, dict[str, str]] | None:
+    """The source and the files' digests of the stock checkpoint that `run` began from, if it began from one."""
     with contextlib.suppress(CheckFailed):
-        return plan if (plan := read_plan(run)).get("adopted") else None
+        if adopted := (plan := read_plan(run)).get("adopted"):
+            inside = f"{layout.ADOPTED}/"
+            return adopted["source"], {
+                n.removeprefix(inside): d for n, d in plan["files"].items() if n.startswith(inside)
+            }
     return None
 
 
 def named_checkpoint(run: Path, name: StrPath) -> Path | None:
     """The checkpoint that `name` means. None if the run began from it, so that the same launch again goes on."""
-    plan = _plan_if_adopted(run)
+    source, files = _adoption(run) or ("", {})
     try:
         checkpoint = locate(run, name).absolute()
     except InputError:
-        if plan and Path(name).name == Path(plan["adopted"]["source"]).name:  # it has been set aside, or removed
+        if source and Path(name).name == Path(source).name:  # it has been set aside, or removed
             return None
         raise
     state = checkpoint / layout.TRAINER_STATE
-    if plan and is_stock(checkpoint) and is_plain_file(state) and file_digest(state) == _files(plan).get(state.name):
+    if source and is_stock(checkpoint) and is_plain_file(state) and file_digest(state) == files.get(state.name):
         return None
     return checkpoint
-
-
-def _files(plan: Plan) -> dict[str, str]:
-    inside = f"{layout.ADOPTED}/"
-    return {name.removeprefix(inside): sha256 for name, sha256 in plan["files"].items() if name.startswith(inside)}
 
 
 class Adopted:
@@ -73,12 +73,12 @@ class Adopted:
     @classmethod
     def kept_in(cls, run: Path) -> "Adopted | None":
         """The copy in a run that began from one, for a launch that finds no later checkpoint."""
-        if (plan := _plan_if_adopted(run)) is None:
+        if (adoption := _adoption(run)) is None:
             return None
-        files, folder = _files(plan), run / layout.ADOPTED
+        (source, files), folder = adoption, run / layout.ADOPTED
         if file_digests(folder, files) != files:
             raise CheckFailed(f"{folder} has changed since the run began from it; use another folder")
-        return cls(folder, plan["adopted"]["source"], list(files))
+        return cls(folder, source, list(files))
 
     def as_json(self) -> dict[str, Any]:
         return {"source": self.source, "step": self.step}

@@ -5,16 +5,36 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypedDict, cast
 
 from vouchrl.core.errors import CheckFailed, InputError
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import file_digest, is_plain_file
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
-from vouchrl.runs.ledger import position_after
+from vouchrl.runs.ledger import Position, position_after
 from vouchrl.runs.plans import origin, read_plan
 
 log = logging.getLogger(__name__)
+
+
+class Seal(TypedDict):
+    """What a checkpoint's signed record says, besides the digests of its files."""
+
+    step: int
+    weights_sha256: str | None
+    """None where the weights are sharded."""
+    resumable: bool
+    plan: str
+    previous: str
+    """The digest of the seal before this one, or of the plan."""
+    ledger: Position
+    length: dict[str, Any]
+    """The settings that `--extend` may raise, as they were at this step."""
+
+
+def seal_of(record: Record) -> Seal:
+    return cast(Seal, record.predicate)
 
 
 def locate(run: Path, checkpoint: StrPath) -> Path:
@@ -38,20 +58,21 @@ def valid_seal(run: Path, checkpoint: Path, expected_step: int | None = None) ->
 def _check(run: Path, seal: Record, expected_step: int | None) -> None:
     if seal.kind != "checkpoint":
         raise CheckFailed(f"{layout.SEAL} is not a checkpoint's")
-    step, name = seal.predicate["step"], seal.path.parent.name
+    facts, name = seal_of(seal), seal.path.parent.name
+    step = facts["step"]
     if expected_step not in (None, step):
         raise CheckFailed(f"it is of step {step}, not {expected_step}")
     if name.removeprefix("checkpoint-").isdecimal() and name != layout.checkpoint_name(step):
         raise CheckFailed(f"it holds another checkpoint's seal, that of step {step}")
     if not is_plain_file(run / layout.PLAN):
         raise CheckFailed(f"{run} has no {layout.PLAN}")
-    if seal.predicate["plan"] != file_digest(run / layout.PLAN):
+    if facts["plan"] != file_digest(run / layout.PLAN):
         raise CheckFailed(f"it was sealed under another {layout.PLAN} than that of {run}")
     if problems := seal.file_problems(may_be_added=lambda name: True):
         raise CheckFailed(problems[0])
-    if not seal.predicate["resumable"]:
+    if not facts["resumable"]:
         raise CheckFailed("it was saved with save_only_model, and has no optimiser state")
-    if position_after(run, origin(read_plan(run)), step) != seal.predicate["ledger"]:
+    if position_after(run, origin(read_plan(run)), step) != facts["ledger"]:
         raise CheckFailed(f"the ledger up to step {step} is not the one that it was sealed with")
 
 

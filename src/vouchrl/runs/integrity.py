@@ -9,6 +9,7 @@ from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages, exact, weighted, weights_of
+from vouchrl.runs.checkpoints import Seal, seal_of
 from vouchrl.runs.ledger import BrokenLedger, Row, Step, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
 
@@ -34,9 +35,9 @@ def _require(holds: bool, otherwise: str, step: int | None = None) -> None:
         raise BrokenLedger(otherwise if step is None else f"step {step}: {otherwise}", step)
 
 
-def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]]:
-    """Returns where each checkpoint says that the ledger stood, and how long the run was to be."""
-    run, positions, added = record.path.parent, {}, list[str]()
+def _check_seals(record: Record, findings: Findings) -> dict[int, Seal]:
+    """Check the chain of seals, and return each seal by its step."""
+    run, seals, added = record.path.parent, {}, list[str]()
     previous = plan_digest = record.files[layout.PLAN]
     present, sealed = set(layout.checkpoint_steps(run)), layout.sealed_steps(run)
     listed = {name.partition("/")[0] for name in record.files if "/" in name}
@@ -44,7 +45,7 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]
         raise CheckFailed(f"{layout.checkpoint_name(min(unsealed))} is not in the chain of seals")
     for step in sealed:
         seal, name = _kept(run, step), layout.checkpoint_name(step)
-        facts = seal.predicate
+        facts = seal_of(seal)
         links = (seal.kind, facts["step"], facts["plan"], facts["previous"])
         _require(links == ("checkpoint", step, plan_digest, previous), f"the chain of seals is broken at {name}")
         if name in listed:
@@ -55,7 +56,7 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]
         if step == record.predicate["step"]:
             is_same = facts["weights_sha256"] == record.predicate["weights_sha256"]
             _require(is_same, f"the record names other weights than {name}")
-        previous, positions[step] = seal.sha256, {name: facts[name] for name in ("ledger", "length")}
+        previous, seals[step] = seal.sha256, facts
     _require(previous == record.predicate["last_seal"], "the chain of seals does not end where the record says")
     if sealed:
         findings.checked.append(f"the chain of {len(sealed)} checkpoint{'s' * (len(sealed) > 1)}")
@@ -64,7 +65,7 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, dict[str, Any]
     if added:
         why = "what was added to checkpoints after they were sealed, which vouchrl never loads and other tools may"
         findings.not_checked.append(f"{why}: {one_line(', '.join(added), 200)}")
-    return positions
+    return seals
 
 
 def _kept(run: Path, step: int) -> Record:
@@ -74,7 +75,7 @@ def _kept(run: Path, step: int) -> Record:
         raise CheckFailed(f"{layout.SEALS}/{error}") from error
 
 
-def _check_ledger(record: Record, plan: Plan, sealed: dict[int, dict[str, Any]], findings: Findings) -> None:
+def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], findings: Findings) -> None:
     start = origin(plan)
     (head, steps), episodes, uses = start, 0, _Uses(plan["grpo"], start.step)
     if start.step:
@@ -119,11 +120,14 @@ def _check_batch(rows: list[Row], plan: Plan, step: int, batch: int) -> None:
         name, reward = f"episode {row['id']}", weighted(exact(own), weights_of(settings, len(names)))
         lengths = {len(row["completion_ids"]), len(row["mask"]), len(row["logprobs"] or row["mask"])}
         _require(len(lengths) == 1, f"{name} has tokens, masks and log-probabilities of different lengths", step)
-        fits = row["reward"] is None if reward is None else abs(row["reward"] - reward[0]) <= reward[1]
+        total, given = row["reward"], row["advantage"]
+        fits = total is None if reward is None else total is not None and abs(total - reward[0]) <= reward[1]
         _require(fits, f"the reward of {name} is not the weighted sum of its scores", step)
         if not plan["own_advantages"]:
-            fits = abs(row["advantage"] - advantage) <= slack + 1e-6
-            _require(fits, f"{name} has the advantage {row['advantage']:.6g}; its group gives {advantage:.6g}", step)
+            if given is None:
+                raise BrokenLedger(f"step {step}: {name} has no advantage", step)
+            fits = abs(given - advantage) <= slack + 1e-6
+            _require(fits, f"{name} has the advantage {given:.6g}; its group gives {advantage:.6g}", step)
 
 
 class _Uses:

@@ -9,6 +9,8 @@ LEDGER = "ledger"
 STEPS = f"{LEDGER}/steps.jsonl"
 EPISODES = f"{LEDGER}/episodes.jsonl"
 INPUTS = "inputs"
+DATA_COPY = "train.jsonl"
+"""A recipe's training data, within `INPUTS`."""
 PROBES = "probes"
 START = "start"
 ADOPTED = "adopted"
@@ -53,7 +55,7 @@ def folder_steps(run: Path) -> list[int]:
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    """Of those, all but the folders that hold nothing to load, such as one that a callback made for its samples."""
+    """The steps that have a checkpoint. A folder with nothing to load, such as a callback's samples, is not one."""
 
     def is_checkpoint(step: int) -> bool:
         names = (path.name for path in (run / checkpoint_name(step)).glob("*"))

@@ -4,27 +4,80 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NotRequired, TypedDict, cast
 
 from vouchrl.core.distributed_map import spread
-from vouchrl.core.episode import Episode
+from vouchrl.core.episode import End, Episode, Message, Prompt, Score
 from vouchrl.core.errors import MALFORMED, CheckFailed, require_format
 from vouchrl.core.secrets import blanked, without_credentials
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file, sync_tree
 from vouchrl.runs.layout import LEDGER, STEPS, episodes_file
-from vouchrl.runs.plans import Origin
+from vouchrl.runs.plans import Origin, Plan
 
-Row = dict[str, Any]
-Part = dict[str, Any]
-"""What one rank wrote in one step: how many `episodes`, their `bytes`, and the `sha256` of those."""
-Position = dict[str, Any]
-"""The ledger after a step: its `step`, its `head` digest, and the `bytes` of each of its files."""
 
-LEDGER_FORMAT = 1
+class Row(TypedDict):
+    """An episode's line. docs/formats.md says what each key means."""
+
+    id: str
+    batch: int
+    group: int
+    sample: int
+    step: int
+    seed: int
+    task: int | None
+    reset: dict[str, Any]
+    prompt: Prompt
+    messages: list[Message]
+    actions: list[dict[str, Any] | None]
+    end: End
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    mask: list[int]
+    logprobs: list[float | None] | None
+    scores: dict[str, Score]
+    reward: Score
+    advantage: float | None
+    columns: dict[str, Any] | None
+
+
+class Part(TypedDict):
+    """What one rank wrote in one step: how many episodes, how many bytes, and the digest of those bytes."""
+
+    episodes: int
+    bytes: int
+    sha256: str
+
+
+class StepLine(TypedDict):
+    """An optimiser step's line. `LedgerWriter.append` adds the last three keys."""
+
+    step: int
+    epoch: float
+    max_steps: int
+    learning_rate: float
+    grad_norm: float | None
+    micro_batches: list[list[str]]
+    sampling: NotRequired[dict[str, Any]]
+    """How the step's sampling differed from the plan's, if it did."""
+    parts: NotRequired[list[Part]]
+    previous: NotRequired[str]
+    format: NotRequired[int]
+
+
+class Position(TypedDict):
+    """The ledger after a step: the digest of that step's line, and the size of each of the ledger's files."""
+
+    step: int
+    head: str
+    bytes: dict[str, int]
+
+
+LEDGER_FORMAT = 2
+"""Version 2 adds a step's `sampling`. A line without that key is written as version 1."""
 
 _LONGEST_LINE = 256 * 2**20
 
@@ -37,31 +90,66 @@ class BrokenLedger(CheckFailed):
 
 @dataclass(frozen=True)
 class Step:
-    line: dict[str, Any]
+    line: StepLine
     episodes: list[Row]
-    """Those sampled during the step. It may train on earlier ones too, and leave some of these to later steps."""
+    """The episodes sampled during the step. It may also train on earlier ones, and leave some of these for later."""
     position: Position
 
     @property
     def number(self) -> int:
         return int(self.position["step"])
 
+    def own_sampler(self, plan: Plan) -> bool:
+        """Whether our sampler drew this step's episodes, so that they have the loss's log-probabilities."""
+        return bool(self.line.get("sampling", {}).get("own_sampler", plan["own_sampler"]))
+
     def batches(self) -> list[list[Row]]:
         return [list(rows) for _, rows in itertools.groupby(self.episodes, key=lambda row: row["batch"])]
 
 
 def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
-    kept = ("batch", "group", "sample", "seed", "task", "prompt_ids", "completion_ids", "mask", "advantage", "end")
     return {
-        **{name: getattr(episode, name) for name in kept},
-        **{name: plain(getattr(episode, name)) for name in ("prompt", "messages", "actions", "scores")},
-        "columns": episode.columns and without_credentials(plain(episode.columns)),
         "id": episode.id,
+        "batch": episode.batch,
+        "group": episode.group,
+        "sample": episode.sample,
         "step": step,
+        "seed": episode.seed,
+        "task": episode.task,
         "reset": blanked(plain(episode.reset)),
-        "logprobs": episode.logprobs and [value if math.isfinite(value) else None for value in episode.logprobs],
+        "prompt": plain(episode.prompt),
+        "messages": plain(episode.messages),
+        "actions": plain(episode.actions),
+        "end": episode.end,
+        "prompt_ids": episode.prompt_ids,
+        "completion_ids": episode.completion_ids,
+        "mask": episode.mask,
+        "logprobs": None if episode.logprobs is None else [v if math.isfinite(v) else None for v in episode.logprobs],
+        "scores": plain(episode.scores),
         "reward": episode.reward(weights),
+        "advantage": episode.advantage,
+        "columns": episode.columns and without_credentials(plain(episode.columns)),
     }
+
+
+def recorded_episode(row: Row) -> Episode:
+    """The episode that `row` records, without its scores. A log-probability that the row lacks is NaN."""
+    return Episode(
+        row["batch"],
+        row["group"],
+        row["sample"],
+        row["seed"],
+        row["task"],
+        scenario=row["reset"].get("scenario_id"),
+        prompt=row["prompt"],
+        messages=row["messages"],
+        prompt_ids=row["prompt_ids"],
+        completion_ids=row["completion_ids"],
+        mask=row["mask"],
+        logprobs=None if row["logprobs"] is None else [math.nan if v is None else v for v in row["logprobs"]],
+        actions=row["actions"],
+        advantage=row["advantage"],
+    )
 
 
 def _beginning(origin: Origin) -> Position:
@@ -75,7 +163,7 @@ def _after(position: Position, line: bytes, parts: Sequence[Part]) -> Position:
 
 
 def write_part(run: Path, rank: int, episodes: Sequence[Row]) -> Part:
-    """A rank's own episodes of a step. They count once `LedgerWriter.append` has been given every rank's part."""
+    """Append this rank's episodes of a step. They count once `LedgerWriter.append` has been given every rank's part."""
     rows = b"".join(canonical(row) + b"\n" for row in episodes)
     with (run / episodes_file(rank)).open("ab") as file:
         file.write(rows)
@@ -99,8 +187,9 @@ class LedgerWriter:
     def position(self) -> Position:
         return self._position
 
-    def append(self, line: Mapping[str, Any], parts: Sequence[Part]) -> None:
-        text = canonical({**line, "parts": parts, "previous": self.head, "format": LEDGER_FORMAT}) + b"\n"
+    def append(self, line: StepLine, parts: Sequence[Part]) -> None:
+        version = LEDGER_FORMAT if "sampling" in line else 1
+        text = canonical({**line, "parts": parts, "previous": self.head, "format": version}) + b"\n"
         with (self._run / STEPS).open("ab") as file:
             file.write(text)
         self._position = _after(self._position, text, parts)
@@ -123,13 +212,13 @@ def _opened(run: Path, name: str) -> BinaryIO:
     return (run / name).open("rb")
 
 
-def _lines(run: Path, origin: Origin) -> Iterator[tuple[dict[str, Any], Position]]:
+def _lines(run: Path, origin: Origin) -> Iterator[tuple[StepLine, Position]]:
     position = _beginning(origin)
     with _opened(run, STEPS) as steps:
         while text := steps.readline(_LONGEST_LINE):
             number = position["step"] + 1
             try:
-                line = parse(text)
+                line = cast(StepLine, parse(text))
                 if not text.endswith(b"\n") or (line["step"], line["previous"]) != (number, position["head"]):
                     raise ValueError
             except MALFORMED as error:
@@ -142,7 +231,7 @@ def _lines(run: Path, origin: Origin) -> Iterator[tuple[dict[str, Any], Position
             yield line, position
 
 
-def _part(run: Path, rank: int, line: Mapping[str, Any], position: Position) -> list[bytes]:
+def _part(run: Path, rank: int, line: StepLine, position: Position) -> list[bytes]:
     with _opened(run, episodes_file(rank)) as file:
         try:
             part = line["parts"][rank]
@@ -164,7 +253,7 @@ def read_steps(run: Path, origin: Origin, ranks: int | None = None) -> Iterator[
     for line, position in _lines(run, origin):
         texts = [text for rank in range(len(line["parts"]))[:ranks] for text in _part(run, rank, line, position)]
         try:
-            rows = sorted(map(parse, texts), key=lambda row: row["batch"])
+            rows = sorted((cast(Row, parse(text)) for text in texts), key=lambda row: row["batch"])
         except MALFORMED as error:
             raise _broken_at(position["step"]) from error
         yield Step(line, rows, position)

@@ -2,16 +2,51 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from vouchrl.core.errors import CheckFailed, require_format
 from vouchrl.evidence.canonical import digest, parse
 from vouchrl.evidence.files import is_plain_file
 from vouchrl.runs.layout import PLAN, PLAN_FORMAT
 
-Plan = dict[str, Any]
+
+class ModelFacts(TypedDict):
+    """Where the model came from, and how replay has to load it."""
+
+    source: str
+    revision: str | None
+    type: str
+    files: dict[str, str]
+    dtype: str
+    attention: str | None
+    has_ref_adapter: bool
+    not_trained: list[str]
+    start_sha256: str
+    full_precision: bool
+
+
+class Plan(TypedDict):
+    """The contents of `plan.json`. `RunWriter.start` adds the last three keys."""
+
+    format: int
+    model: ModelFacts
+    env: dict[str, Any]
+    lora: dict[str, Any] | None
+    grpo: dict[str, Any]
+    fast_paths: dict[str, Any]
+    own_advantages: bool
+    own_rewards: NotRequired[bool]
+    own_sampler: bool
+    against_replay: str | None
+    bound: dict[str, Any]
+    recorded: dict[str, Any]
+    audit: NotRequired[dict[str, Any]]
+    adopted: NotRequired[dict[str, Any] | None]
+    files: NotRequired[dict[str, str]]
+
+
 Changes = dict[str, list[Any]]
 """For each name, its old value and its new one."""
 
@@ -30,7 +65,7 @@ def read_plan(run: Path) -> Plan:
     except (ValueError, LookupError) as error:
         raise CheckFailed(f"{PLAN} is damaged") from error
     require_format(run / PLAN, version, PLAN_FORMAT)
-    return plan
+    return cast(Plan, plan)
 
 
 class Origin(NamedTuple):
@@ -42,7 +77,8 @@ class Origin(NamedTuple):
 
 
 def origin(plan: Plan) -> Origin:
-    return Origin(digest(plan["bound"]), int(plan["adopted"]["step"]) if plan.get("adopted") else 0)
+    adopted = plan.get("adopted")
+    return Origin(digest(plan["bound"]), int(adopted["step"]) if adopted else 0)
 
 
 def value_name(grader: str, value: str) -> str:
@@ -63,6 +99,20 @@ def table_reader(plan: Plan) -> int:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
     return {name: [old.get(name), new.get(name)] for name in {**new, **old} if old.get(name) != new.get(name)}
+
+
+def across_versions(
+    old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """`new`, without the differences from `old` that come from another version of TRL, transformers or PEFT alone.
+
+    A setting that a library has added is no difference while it has one of its `defaults`. One that a library has
+    dropped is no difference if it was off.
+    """
+    tables = {name.partition(".")[0] for name in old} & {name.partition(".")[0] for name in defaults}
+    lone = {name for name in old.keys() ^ new.keys() if name.partition(".")[0] in tables}
+    kept = {name: value for name, value in new.items() if name not in lone or value not in defaults.get(name, ())}
+    return kept | {name: old[name] for name in lone - new.keys() if not old[name]}
 
 
 def is_extension(name: str, old: Any, new: Any) -> bool:

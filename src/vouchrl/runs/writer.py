@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,22 @@ from vouchrl.evidence.files import (
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, Record, read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.adoption import Adopted, is_stock, named_checkpoint, stock_checkpoints
-from vouchrl.runs.checkpoints import newest_valid, valid_seal
+from vouchrl.runs.checkpoints import Seal, newest_valid, seal_of, valid_seal
 from vouchrl.runs.events import last_event, note
 from vouchrl.runs.ledger import LedgerWriter
-from vouchrl.runs.plans import LENGTH, Changes, Plan, differences, in_words, is_extension, origin, read_plan, split_name
+from vouchrl.runs.plans import (
+    LENGTH,
+    Changes,
+    Plan,
+    across_versions,
+    differences,
+    in_words,
+    is_extension,
+    origin,
+    read_plan,
+    split_name,
+)
+from vouchrl.runs.task_binding import TaskBinding
 
 _CLOSING = (GPG_SIGNATURE, RECORD, REPORT)
 _PARTS = (
@@ -61,11 +73,11 @@ class RunWriter:
 
     ledger: LedgerWriter
 
-    def __init__(self, folder: Path, plan: Plan, in_terms_of: Callable[[Plan, dict[str, Any]], dict[str, Any]]) -> None:
-        """`in_terms_of` gives the plan's `bound` as it is to be compared with that of an older plan."""
-        self.folder, self.plan, self._in_terms_of = folder, plan, in_terms_of
+    def __init__(self, folder: Path, plan: Plan, binding: TaskBinding, defaults: Mapping[str, Sequence[Any]]) -> None:
+        """`defaults` has the default values of the libraries' settings, by their names in the plan's `bound`."""
+        self.folder, self.plan, self._binding, self._defaults = folder, plan, binding, defaults
         self.seal: Record | None = None
-        """The newest checkpoint's."""
+        """The seal of the newest checkpoint."""
         self._staging = folder / layout.STAGING
         self._home = folder
         """The run that the checkpoint to resume from belongs to."""
@@ -121,10 +133,11 @@ class RunWriter:
 
     def _compare(self, seal: Record, extend: bool, weights: str) -> None:
         old = read_plan(self._home)
-        sides = old["bound"] | seal.predicate["length"], self._in_terms_of(old, self.plan["bound"])
+        now = across_versions(old["bound"], self._binding.in_terms_of(old, self.plan["bound"]), self._defaults)
+        sides = old["bound"] | seal_of(seal)["length"], now
         # An older release may have kept a value that is now known to be a secret.
         bound = differences(*({name: blanked(value) for name, value in side.items()} for side in sides))
-        if weights == seal.predicate["weights_sha256"]:  # the script has loaded the checkpoint itself
+        if weights == seal_of(seal)["weights_sha256"]:  # the script has loaded the checkpoint itself
             bound.pop("model.start", None)
         longer = {name: values for name, values in bound.items() if is_extension(name, *values)}
         if refused := {name: values for name, values in bound.items() if not (extend and name in longer)}:
@@ -134,15 +147,15 @@ class RunWriter:
             raise InputError(f"cannot resume {self._home}: {in_words(refused)}; {fix}, or use another folder")
         self._changes = longer | differences(old["recorded"], self.plan["recorded"])
 
-    def start(self, inputs: Mapping[str, bytes], save_start: Callable[[Path], None], adopted: Adopted | None) -> None:
+    def start(self, save_start: Callable[[Path], None], adopted: Adopted | None) -> None:
         self._clear_staging()
         if adopted is not None:
             adopted.copy_to(self._staging / layout.ADOPTED)
-        for name, data in inputs.items():
+        for name, data in self._binding.inputs.items():
             write_atomically(self._staging / layout.INPUTS / name, data)
         save_start(self._staging / layout.START)
         files = {name: file_digest(self._staging / name) for name in entries(self._staging)}
-        plan = {**self.plan, "adopted": adopted and adopted.as_json(), "files": files}
+        plan: Plan = {**self.plan, "adopted": adopted.as_json() if adopted else None, "files": files}
         text = json.dumps(plan, indent=1, sort_keys=True, allow_nan=False)
         (self._staging / layout.PLAN).write_text(text + "\n")
         sync_tree(self._staging)  # before the old run goes, so that the folder is without a run for the shortest time
@@ -155,7 +168,7 @@ class RunWriter:
             log.warning("going on from %s; the run vouches for nothing up to step %d", adopted.source, adopted.step)
 
     def resume(self, seal: Record) -> None:
-        step = seal.predicate["step"]
+        step = seal_of(seal)["step"]
         own = self.folder / layout.checkpoint_name(step)
         self._clear_staging()
         altered = []
@@ -170,7 +183,7 @@ class RunWriter:
         self._find_foreign()
         self.seal = read_record(own / layout.SEAL)
         write_atomically(layout.kept_seal(self.folder, step), self.seal.path.read_bytes())
-        self.ledger = LedgerWriter(self.folder, origin(read_plan(self.folder)), seal.predicate["ledger"])
+        self.ledger = LedgerWriter(self.folder, origin(read_plan(self.folder)), seal_of(seal)["ledger"])
         log.info("resuming from %s", own)
         if moved := {name: values for name, values in self._changes.items() if name.startswith(_ROUNDING)}:
             log.warning("%s, so the run may round differently from here on", in_words(moved))
@@ -188,7 +201,10 @@ class RunWriter:
         return [path for path in sorted(self.folder.iterdir()) if path.name in names - own]
 
     def _take_over(self, step: int) -> list[str]:
-        """Sign nothing anew that has changed since the last record. Returns what of that cannot be kept out."""
+        """Keep what has changed since the last record out of the next one.
+
+        Returns the changed files that have to be signed all the same.
+        """
         if (record := self._old_record()) is None:
             return []
         saved = self._saved_entries(record)
@@ -224,7 +240,7 @@ class RunWriter:
 
     def _fork(self, seal: Record) -> None:
         """Copy another folder's run up to `seal`, which leaves that one as it is."""
-        step = seal.predicate["step"]
+        step = seal_of(seal)["step"]
         for name in _PARTS:
             if (part := self._home / name).exists():
                 (shutil.copytree if part.is_dir() else shutil.copyfile)(part, self._staging / name)
@@ -236,19 +252,25 @@ class RunWriter:
         self._move_in()
 
     def keep_probe(self, record: Path) -> None:
-        """Each launch has its own, since it may be on other nodes."""
+        """Copy a probe's record into the run. Each launch has its own, since it may be on other nodes."""
         number = max((int(folder.name) for folder in layout.probe_folders(self.folder)), default=0) + 1
         shutil.copytree(record, self._staging / layout.PROBES)
         (self.folder / layout.PROBES).mkdir(exist_ok=True)
         (self._staging / layout.PROBES).rename(self.folder / layout.PROBES / str(number))
 
-    def seal_checkpoint(self, step: int, facts: Mapping[str, Any]) -> None:
+    def seal_checkpoint(self, step: int, weights: str | None, resumable: bool) -> Seal:
         """Seal the checkpoint that was written in the staging folder, and only then give it its name."""
         name, plan = layout.checkpoint_name(step), file_digest(self.folder / layout.PLAN)
         self.ledger.settle()
-        links = {"plan": plan, "previous": self.seal.sha256 if self.seal else plan, "ledger": self.ledger.position()}
-        length = {setting: self.plan["bound"][setting] for setting in LENGTH}
-        facts = {**facts, **links, "step": step, "length": length}
+        facts: Seal = {
+            "step": step,
+            "weights_sha256": weights,
+            "resumable": resumable,
+            "plan": plan,
+            "previous": self.seal.sha256 if self.seal else plan,
+            "ledger": self.ledger.position(),
+            "length": {setting: self.plan["bound"][setting] for setting in LENGTH},
+        }
         share_like_folder((self._staging / name).rglob("*"))
         sync_tree(self._staging / name)
         staged = write_record(self._staging / name, "checkpoint", facts, name=layout.SEAL, unsealed=[layout.CARD])
@@ -260,6 +282,7 @@ class RunWriter:
         staged.path.parent.rename(self.folder / name)
         self.seal = read_record(self.folder / name / layout.SEAL)
         sync(self.folder)
+        return facts
 
     def warn_if_spoilt(self) -> None:
         """Say at once if a callback has changed the newest checkpoint, and not only when it is needed."""
@@ -273,7 +296,7 @@ class RunWriter:
                 return
 
     def best_step(self) -> int | None:
-        """That of the best checkpoint, as the newest one has it."""
+        """The step of the best checkpoint, according to the trainer state in the newest one."""
         assert self.seal is not None
         best: int | None = json.loads(self.seal.path.with_name(layout.TRAINER_STATE).read_bytes())["best_global_step"]
         return best
@@ -290,7 +313,7 @@ class RunWriter:
         plan = read_plan(self.folder)
         self._clear_staging()
         self.ledger.settle()
-        step, newest = self.ledger.position()["step"], self.seal.predicate["step"] if self.seal else 0
+        step, newest = self.ledger.position()["step"], seal_of(self.seal)["step"] if self.seal else 0
         for number in layout.sealed_steps(self.folder):
             if number > newest:  # its checkpoint never got its name
                 layout.kept_seal(self.folder, number).unlink()
@@ -314,7 +337,7 @@ class RunWriter:
         return record
 
     def _added_links(self, known: Mapping[str, str], unsealed: list[str]) -> list[str]:
-        """Such as a callback's `latest`. A record lists plain files only."""
+        """The links that others added, such as a callback's `latest`. A record can list plain files only."""
         added = (name for name in entries(self.folder, [*_PARTS, *unsealed]) if name not in known)
         return [name for name in added if not is_plain_file(self.folder / name)]
 

@@ -13,7 +13,7 @@ from vouchrl.evidence.record import require_signing
 from vouchrl.runs.adoption import is_stock, named_checkpoint
 from vouchrl.runs.writer import is_run
 from vouchrl.train.compat import require_supported
-from vouchrl.train.recipe import Overrides, Probe, Recipe, Urls, read_recipe
+from vouchrl.train.recipe.schema import Overrides, Probe, Recipe, Urls, read_recipe
 
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 
@@ -81,7 +81,8 @@ def run(
         if checkpoint is None or checkpoint.parent.resolve() != out.resolve():
             _require_free(out)
         require_signing(sign)
-    from vouchrl.train import planning, ranks, running
+    from vouchrl.train import ranks
+    from vouchrl.train.recipe import launch, planning
 
     with (
         ranks.lost_ranks_as_faults(),
@@ -89,7 +90,7 @@ def run(
     ):
         if dry_run:
             return setup.plan()
-        return running.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
+        return launch.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
 
 
 def _require_free(out: Path) -> None:
@@ -108,10 +109,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
     settings, folder = _read(recipe, set, gym_url, encoding)
-    from vouchrl.train import ranks, running
+    from vouchrl.train import ranks
+    from vouchrl.train.recipe import launch
 
     if model is not None:
         name = str(Path(model).absolute()) if Path(model).exists() else os.fspath(model)
         settings = settings.model_copy(update={"model": name, "revision": None})
     with ranks.lost_ranks_as_faults():
-        return running.evaluate(settings, folder, gym_url)
+        return launch.evaluate(settings, folder, gym_url)

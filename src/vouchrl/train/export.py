@@ -58,7 +58,7 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
 
 def _merged(plan: Plan, checkpoint: Path, model: str | None) -> Any:
     require_supported()
-    from vouchrl.train.stored import load_weights
+    from vouchrl.train.run_weights import load_weights
 
     try:
         return load_weights(plan, checkpoint, model).merge_and_unload()

@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
-from vouchrl.train.fast_trainer import FastTrainer
+from vouchrl.train.trl.trainer import GRPOTrainer
 
-_WINDOW = 10  # steps that the figures are averaged over
+_WINDOW = 10  # steps that the reward and the signal are averaged over
 _LOG_SECONDS = 10.0  # between lines, where standard error is not a terminal
 
 
 class ProgressBar(TrainerCallback):
-    def __init__(self, trainer: FastTrainer) -> None:
+    def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer = trainer
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}"))
@@ -38,7 +38,7 @@ class ProgressBar(TrainerCallback):
                 groups[episode.group].append(reward)
         self._groups.append(list(groups.values()))
         left = round((now - self._times[0]) / (len(self._times) - 1) * (state.max_steps - state.global_step))
-        text = f"{self._figures()}  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        text = f"{self._summary()}  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         self._bar.update(self._task, completed=state.global_step, description=text)
         if self._bar.disable and (now - self._last_line >= _LOG_SECONDS or state.global_step == state.max_steps):
             self._console.print(f"step {state.global_step}/{state.max_steps}  {text}")
@@ -48,7 +48,7 @@ class ProgressBar(TrainerCallback):
         if not self._bar.disable:
             self._bar.stop()
 
-    def _figures(self) -> str:
+    def _summary(self) -> str:
         groups = [group for step in self._groups for group in step]
         if not groups:
             return "no reward yet"

@@ -26,23 +26,28 @@ def rank() -> int:
     return dist.get_rank() if size() > 1 else 0
 
 
-def everyones(value: T) -> list[T]:
-    """Every rank gets every value, so keep them small."""
+def all_gather(value: T) -> list[T]:
+    """Return every rank's value on every rank. The values are pickled, so keep them small."""
     values: list[Any] = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def to_main(value: T) -> list[T]:
-    """Rank 0 gets every value, and the others none."""
+def concatenated(values: list[T]) -> list[T]:
+    """Return all the ranks' lists as one, on every rank."""
+    return [value for own in all_gather(values) for value in own]
+
+
+def gather(value: T) -> list[T]:
+    """Return every rank's value on rank 0, and an empty list on the others."""
     values: list[Any] = [value] * size() if rank() == 0 else []
     if size() > 1:
         dist.gather_object(value, values or None)
     return values
 
 
-def from_main(value: T) -> T:
+def broadcast(value: T) -> T:
     box = [value]
     if size() > 1:
         dist.broadcast_object_list(box)
@@ -57,7 +62,7 @@ def _portable(error: Exception) -> VouchError:
     return shared
 
 
-def together(work: Callable[[], T]) -> T:
+def on_all_ranks(work: Callable[[], T]) -> T:
     """Every rank does `work`. If any fails, all raise."""
     if size() == 1:
         return work()
@@ -67,24 +72,27 @@ def together(work: Callable[[], T]) -> T:
         raise
     except Exception as error:
         with contextlib.suppress(RuntimeError):  # a rank may be gone, and the first error is the one to report
-            everyones(_portable(error))
+            all_gather(_portable(error))
         raise
     none: Any = None
-    if errors := list(filter(None, everyones(none))):
+    if errors := list(filter(None, all_gather(none))):
         raise errors[0]
     return result
 
 
 def _my_share(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-    shares = to_main(together(lambda: [function(item) for item in items[rank() :: size()]]))
+    shares = gather(on_all_ranks(lambda: [function(item) for item in items[rank() :: size()]]))
     return [shares[place % size()][place // size()] for place in range(len(items) if shares else 0)]
 
 
-def on_main(work: Callable[[], T]) -> T:
-    """Rank 0 does `work`, and the others take their share of what it spreads. All get its result, or its error."""
+def on_main_rank(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0, and return its result or raise its error on every rank.
+
+    While they wait, the other ranks do their share of whatever `work` passes to `spread`.
+    """
 
     def share_out(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        from_main(("spread", (function, items)))
+        broadcast(("spread", (function, items)))
         return _my_share(function, items)
 
     if size() == 1:
@@ -95,12 +103,12 @@ def on_main(work: Callable[[], T]) -> T:
                 result = work()
         except Exception as error:
             with contextlib.suppress(RuntimeError):
-                from_main(("error", _portable(error)))
+                broadcast(("error", _portable(error)))
             raise
-        from_main(("result", result))
+        broadcast(("result", result))
         return result
     message: tuple[str, Any] = ("", None)
-    while (message := from_main(message))[0] == "spread":
+    while (message := broadcast(message))[0] == "spread":
         with contextlib.suppress(Exception):  # rank 0 has it too, and decides what follows
             _my_share(*message[1])
     if message[0] == "error":

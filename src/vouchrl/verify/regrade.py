@@ -29,13 +29,11 @@ from vouchrl.gym.remote import RemoteEnvironment, Rules
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.events import last_event
-from vouchrl.runs.ledger import Row, Step, read_steps
+from vouchrl.runs.ledger import Row, Step, read_steps, recorded_episode
 from vouchrl.runs.plans import Plan, origin, read_plan, table_reader
-from vouchrl.train.chat import Chat
-from vouchrl.train.recipe_tasks import DATA_COPY
-from vouchrl.train.recorded import mismatches, played_again
-from vouchrl.train.reward_model import RewardModel
-from vouchrl.train.sources import open_grader
+from vouchrl.train.recipe.graders import RewardModel, open_grader
+from vouchrl.train.rollouts.chat import Chat
+from vouchrl.train.rollouts.recorded import mismatches, played_again
 
 Replay = Callable[[list[Row], Any], list[Episode]]
 """From a batch of the ledger, and the trainer's state when it was sampled, to its episodes as they play out now."""
@@ -114,8 +112,7 @@ def _open(run: Path, plan: Plan, gym_url: str | None, rewards: Sequence[str], st
     environment = _server(env, gym_url, stack) if env["kind"] == "server" else _data(run, plan, rewards, stack)
 
     def replay(rows: list[Row], state: Any) -> list[Episode]:
-        if isinstance(environment, DataEnvironment):
-            environment.trainer_state = state
+        environment.set_trainer_state(state, {})
         return played_again(environment, chat, rows, env["context"])
 
     return replay
@@ -140,7 +137,7 @@ def _server(env: dict[str, Any], gym_url: str | None, stack: ExitStack) -> Envir
 
 
 def _data(run: Path, plan: Plan, rewards: Sequence[str], stack: ExitStack) -> Environment:
-    env, copy = plan["env"], run / layout.INPUTS / DATA_COPY
+    env, copy = plan["env"], run / layout.INPUTS / layout.DATA_COPY
     if not copy.is_file() or rows_digest(rows := read_table(copy)) != plan["bound"]["data"]:
         raise _Cannot("the run holds no copy of the data that it is bound to")
     split = Split.of(str(copy), rows, env["prompt"], env["system_prompt"], table_reader(plan))
@@ -175,8 +172,7 @@ def _graded(rows: list[Row], state: Any, plan: Plan, graders: list[Grader], chat
     """A script's episodes, graded as TRL would. A single reply is decoded again from its tokens."""
     episodes, columns = [], list[dict[str, Any]]()
     for row in rows:
-        parts = {name: row[name] for name in ("prompt", "prompt_ids", "completion_ids", "mask", "messages", "actions")}
-        episodes.append(episode := Episode(row["batch"], row["group"], row["sample"], row["seed"], **parts))
+        episodes.append(episode := recorded_episode(row))
         if plan["env"]["single_turn"]:
             as_message = not isinstance(episode.prompt, str)
             episode.messages = [chat.decode_reply(episode.completion_ids, episode.prompt_ids, as_message, None)]

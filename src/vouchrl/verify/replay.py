@@ -6,6 +6,7 @@ import math
 import statistics
 import tempfile
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 from vouchrl.core.errors import described
@@ -15,8 +16,10 @@ from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.ledger import Step, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
-from vouchrl.train.checks import FULL_PRECISION_TOLERANCE, LOW_PRECISION_TOLERANCE
-from vouchrl.train.provenance import trained_digest
+from vouchrl.train.compat import minor
+from vouchrl.train.digests import trained_digest
+from vouchrl.train.loss.checks import FULL_PRECISION_TOLERANCE, LOW_PRECISION_TOLERANCE
+from vouchrl.train.plans import unknown_to_replay
 from vouchrl.verify.stepper import Measured, Stepper
 
 _MARGIN = 5.0  # how many times the measured rounding a difference must be, to count as forgery
@@ -44,7 +47,8 @@ def replay_run(record: Record, findings: Findings, most: int | None, base: str |
     """Replay the first `most` steps, or all. Returns how many were replayed."""
     run = record.path.parent
     plan = read_plan(run)
-    reason = plan["against_replay"] or (None if (run / layout.START).is_dir() else "no starting weights were saved")
+    reason = plan["against_replay"] or unknown_to_replay(plan["grpo"])
+    reason = reason or (None if (run / layout.START).is_dir() else "no starting weights were saved")
     if reason or record.predicate["step"] == origin(plan).step:
         findings.undecided.append(f"replay: {reason or 'the ledger has no steps'}")
         return 0
@@ -72,6 +76,7 @@ class _Judge:
         self._span = _Span(origin(plan).step + 1)
         self._doubts: list[str] = []
         self.replayed = 0
+        self._without_logprobs = 0
 
     def replay(self, most: int | None) -> None:
         findings, checkpoints, compared = self._findings, set(layout.checkpoint_steps(self._run)), 0
@@ -86,9 +91,10 @@ class _Judge:
             )
             measured = self._stepper.step(step)
             self.replayed += 1
+            self._without_logprobs += not step.own_sampler(self._plan)
             log.info("replayed step %d of %d", step.number, self._record.predicate["step"])
             if (fault := self._step_fault(step, measured)) and not drifted:
-                findings.problem(f"step {step.number}: {fault}", step.number, (self._span.first, step.number))
+                self._fail(f"step {step.number}: {fault}", step.number, (self._span.first, step.number))
                 return
             if fault:
                 self._doubts.append(
@@ -102,12 +108,20 @@ class _Judge:
                 compared += 1
         self._conclude(compared)
 
+    def _fail(self, fault: str, step: int, span: tuple[int, int]) -> None:
+        """TRL's loss changes between versions, so a difference shows forgery only on the run's own minor version."""
+        then, now = str(self._plan["recorded"]["package.trl"]), version("trl")
+        if minor(then) == minor(now):
+            self._findings.problem(fault, step, span)
+        else:
+            self._findings.undecided.append(f"replay: {fault}; the run began on trl {then}, and this is trl {now}")
+
     def _conclude(self, compared: int) -> None:
         findings, last = self._findings, self._record.predicate["step"]
         if self._doubts:
             findings.undecided.append(f"replay: {self._doubts[0]}")
         else:
-            what = "log-probabilities and gradient norms" if self._plan["own_sampler"] else "gradient norms"
+            what = "log-probabilities and gradient norms" if not self._without_logprobs else "gradient norms"
             findings.checked.append(f"the {what} of {self.replayed} steps are consistent with stock TRL's loss")
             findings.checked += [f"the weights of {compared} checkpoints follow from those steps"] if compared else []
         if self._span.first <= last:
@@ -154,7 +168,7 @@ class _Judge:
             if gap > _VISIBLE * span.update:
                 self._doubts.append(f"{where} are {size} away, which this precision cannot tell from rounding")
             return True
-        self._findings.problem(fault, span.first, (span.first, step))
+        self._fail(fault, span.first, (span.first, step))
         return False
 
 

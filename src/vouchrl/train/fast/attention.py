@@ -4,7 +4,6 @@ A forward pass that is given `vouchrl_attention=` uses that object in every laye
 model is left as it was.
 """
 
-import copy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from vouchrl.train.fast.tree import Block, Indices, Tree
+from vouchrl.train.trl import internals
 
 _NAME = "vouchrl_attention"
 
@@ -45,10 +45,7 @@ def install(model: nn.Module) -> None:
     AttentionInterface.register(_NAME, _dispatch)
     for module in model.modules():
         if type(module).__name__.endswith("Attention") and not hasattr(module, "vouchrl_configs"):
-            own: Any = module.config
-            ours = copy.copy(own)
-            ours._attn_implementation_internal = _NAME
-            vars(module)["vouchrl_configs"] = (own, ours)
+            vars(module)["vouchrl_configs"] = (module.config, internals.with_attention(module.config, _NAME))
             module.register_forward_pre_hook(_choose_config, with_kwargs=True)
 
 

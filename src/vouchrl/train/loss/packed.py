@@ -1,0 +1,86 @@
+"""Log-probabilities for the loss, from one pass over a micro-batch's prefix tree."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vouchrl.train.fast.attention import TreeAttention, model_inputs
+from vouchrl.train.fast.linear import training_forwards, using
+from vouchrl.train.fast.tree import Tree
+from vouchrl.train.loss.batch import Batch, loss_mask
+from vouchrl.train.loss.checks import per_token
+from vouchrl.train.trl import internals
+
+_CPU_TILE = 2**19  # logits at a time in TRL's head, which makes a dozen passes over them: these stay in cache
+
+
+@contextmanager
+def _cpu_shortcuts(backbone: Any, device: torch.device, targets: int) -> Iterator[None]:
+    if device.type != "cpu":
+        yield
+        return
+    # A checkpointed layer runs again after the block has ended, and must then take the same steps.
+    is_plain = not internals.is_checkpointing(backbone) and not torch.is_autocast_enabled("cpu")
+    with internals.head_tile(max(_CPU_TILE // targets, 1024)), using(training_forwards(backbone) if is_plain else {}):
+        yield
+
+
+def packed_logps(
+    model: nn.Module, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probability and entropy at each `wanted` completion token, and zero elsewhere.
+
+    `input_ids` and `attention_mask` are TRL's padded [rows, prompt + completion] batch, and `wanted` is
+    [rows, completion]. `model` may be wrapped, has TRL's fused head and holds `backbone`. It is called exactly once,
+    even when nothing is wanted: other ranks wait for its gradients, and AdamW skips a weight that has none.
+    """
+    ids, real = input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy()
+    chosen = wanted.bool().cpu().numpy()
+    prompt_width = ids.shape[1] - chosen.shape[1]
+
+    sequences, places, labels = [], [], []
+    for row in np.flatnonzero(chosen.any(1)):
+        columns = prompt_width + np.flatnonzero(chosen[row])
+        sequences.append(ids[row, : columns[-1]][real[row, : columns[-1]]].tolist())
+        places.append(real[row].cumsum()[columns] - 2)  # the token before each wanted one predicts it
+        labels.append(ids[row, columns])
+    count = int(chosen.sum())
+    if not count:
+        sequences, places, labels = [[int(ids[0, -1])]], [np.zeros(1, np.int64)], [ids[0, -1:]]
+
+    tree = Tree(sequences)
+    nodes = np.concatenate([path[place] for path, place in zip(tree.paths, places, strict=True)])
+    pairs, inverse = np.unique(np.stack([nodes, np.concatenate(labels)]), axis=1, return_inverse=True)
+    sources, targets = torch.from_numpy(pairs).to(input_ids.device)
+
+    def keep_sources(module: nn.Module, args: Any, output: Any) -> None:
+        output.last_hidden_state = output.last_hidden_state[:, sources.to(output.last_hidden_state.device)]
+
+    device = input_ids.device
+    inputs = model_inputs(tree.tokens, tree.positions, TreeAttention(tree, np.arange(len(tree)), device), device)
+    with backbone.register_forward_hook(keep_sources), _cpu_shortcuts(backbone, device, len(targets)):
+        output = model(**inputs, shift_labels=targets[None], fused_lm_head=True)
+
+    def spread(values: Tensor) -> Tensor:
+        picked = values[0, torch.from_numpy(inverse.reshape(-1)[:count]).to(values.device)]
+        return picked.new_zeros(chosen.shape).masked_scatter(wanted.bool().to(values.device), picked)
+
+    return spread(output.log_probs), None if output.entropy is None else spread(output.entropy)
+
+
+def fill_in_skipped(inputs: Batch, computed: Tensor, logps: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
+    """Constants for the tokens that had no forward pass, such that TRL's ratios and metrics keep their meaning."""
+    for name in ("old_per_token_logps", "sampling_per_token_logps", "ref_per_token_logps"):
+        if isinstance(known := inputs.get(name), Tensor):
+            logps = torch.where(computed, logps, known.nan_to_num())
+            break
+    skipped = loss_mask(inputs) & ~computed
+    if skipped.any():
+        known = per_token([e.entropies for e in inputs.get("episodes", [])] or [None] * len(logps), logps)
+        typical = entropies.detach()[computed].mean()  # NaN if nothing was computed, which TRL leaves out of its logs
+        entropies = torch.where(skipped, torch.where(known.isnan(), typical, known), entropies)
+    return logps, entropies

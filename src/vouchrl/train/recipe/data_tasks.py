@@ -1,0 +1,177 @@
+"""A recipe that trains on rows of data, which its own graders score."""
+
+import json
+import logging
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from vouchrl.audit.findings import Audit
+from vouchrl.audit.formats import Format
+from vouchrl.audit.grader import QUICK, GraderAudit
+from vouchrl.audit.inputs import find_answer_column
+from vouchrl.audit.subject import Subject, Task
+from vouchrl.core.errors import InputError, one_line
+from vouchrl.core.limits import GRADER_MIB
+from vouchrl.core.prompts import template_fields
+from vouchrl.core.python_secrets import scrubbed_source, secrets_in, without_comments
+from vouchrl.core.secrets import blanked, without_credentials
+from vouchrl.core.tables import SUFFIXES, Needed, Row, read_table, with_columns
+from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
+from vouchrl.evidence.canonical import digest, plain, rows_digest
+from vouchrl.grading.opening import GRADER_SECONDS
+from vouchrl.grading.pool import GraderPool
+from vouchrl.grading.process import Grader, ProcessGrader
+from vouchrl.runs import format_1
+from vouchrl.runs.advantages import weights_of
+from vouchrl.runs.layout import DATA_COPY
+from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
+from vouchrl.train import ranks
+from vouchrl.train.digests import model_files
+from vouchrl.train.recipe.graders import open_grader
+from vouchrl.train.recipe.paths import beside, looks_like_hub_name
+from vouchrl.train.recipe.schema import Env
+from vouchrl.train.recipe.tasks import AUDIT_SECONDS, RecipeTasks
+from vouchrl.train.rollouts.chat import Chat
+
+log = logging.getLogger(__name__)
+
+
+class DataTasks(RecipeTasks):
+    environment: DataEnvironment
+
+    def __init__(self, env: Env, chat: Chat, context: int, folder: Path, stack: ExitStack, reader: int) -> None:
+        """The graders' processes end with `stack`. `reader` is a version of `TABLE_READER`."""
+        super().__init__(env, _open_data(env, folder, stack, reader), chat, context)
+        self._reader = reader
+
+    def describe(self) -> dict[str, Any]:
+        data = self.environment
+        return super().describe() | {
+            "kind": "data",
+            "data": data.training.source,
+            "eval_data": data.held_out and data.held_out.source,
+            "answer_column": data.answer_column,
+            "table_reader": self._reader,
+            **self.env.model_dump(include={"encoding", "reward", "prompt", "system_prompt", "workers", "ray"}),
+        }
+
+    def check(self, groups: int) -> None:
+        ranks.on_all_ranks(lambda: _check_rows(self.environment, self.chat, self.context, groups))
+
+    def hold_out_training_tasks(self) -> None:
+        log.warning("the recipe has no env.eval_data, so this is the score on its training data")
+        data = self.environment
+        data.held_out, data.held_out_tasks = data.training, len(data.training.rows)
+
+    def bind(self, trainer: Any) -> TaskBinding:
+        """The run gets copies of the data and the graders, so that a stranger can grade it again."""
+        training, held_out = self.environment.training, self.environment.held_out
+        shown = blanked(plain(self.describe()))
+        bound = {f"env.{n}": shown[n] for n in ("context", "prompt", "system_prompt", "answer_column", "rewards")}
+        bound |= {"data": rows_digest(training.rows), "eval_data": held_out and rows_digest(held_out.rows)}
+        recorded = {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward", "workers", "ray")}
+        tasks = TaskBinding(bound, recorded, {}, shown)
+        if (rows := without_credentials(training.rows)) != training.rows:
+            log.warning("the run's copy of %s leaves out the keys in it, so it cannot be graded again", training.source)
+        with suppress(TypeError):  # with dates or bytes a copy would not grade as the original does
+            tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        graders = enumerate(zip(self.environment.reward_names, self.environment.graders, strict=True))
+        shown["graders"] = [_add_grader(tasks, n, name, one, [trainer.args.hub_token]) for n, (name, one) in graders]
+        return tasks
+
+    def audit(self, args: Any) -> tuple[Audit, str]:
+        data, split, tokenizer = self.environment, self.environment.training, self.chat.tokenizer
+        column = find_answer_column(data.graders, split.rows[0], split.source, self.env.answer_column)
+        pairs = enumerate(zip(split.prompts, split.rows, strict=True), 1)
+        tasks = [Task(number, prompt, row, row.get(column or "")) for number, (prompt, row) in pairs]
+        limits: dict[str, Any] = {"timeout": self.env.timeout or AUDIT_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
+
+        def encode(text: str) -> list[int]:
+            return [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id or 0]
+
+        def apart(own: Grader) -> Grader:
+            """A process for the audit alone, so that its probes leave no state in the run's."""
+            if not isinstance(own, ProcessGrader | GraderPool):
+                return own
+            return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))
+
+        with ExitStack() as stack:
+            graders = [apart(own) for own in data.graders]
+            subject = Subject(graders, weights_of(vars(args), len(graders)), AUDIT_SECONDS, encode)
+            wrap = None if self.env.answer_format is None else Format.of(self.env.answer_format)
+            return GraderAudit(subject, tasks, column, QUICK, wrap).run(), " + ".join(data.reward_names)
+
+
+def _open_data(env: Env, folder: Path, stack: ExitStack, reader: int) -> DataEnvironment:
+    assert env.data is not None and env.reward is not None
+    specs = [env.reward] if isinstance(env.reward, str) else env.reward
+    options = env.model_dump(include={"retries", "workers", "ray"})
+    options["timeout"] = env.timeout or GRADER_SECONDS
+    graders = [open_grader(spec, folder, stack, **options, cpus=1 / len(specs)) for spec in specs]  # they take turns
+    named = [
+        *(keyword for grader in graders for keyword in grader.keywords),
+        *(template_fields(env.prompt) if env.prompt else ["prompt"]),
+        *([env.answer_column] if env.answer_column else []),
+    ]
+    expected = [*ANSWER_COLUMNS, *named]
+    needed: list[Needed] = [*named, env.answer_column or ANSWER_COLUMNS]
+
+    def split(name: str, part: str) -> Split:
+        path = beside(folder, name)
+        is_file = path.is_file() or path.suffix.lower() in SUFFIXES or not (path.is_dir() or looks_like_hub_name(name))
+        if is_file and name == env.data and env.eval_split and not env.eval_data:
+            raise InputError("env.eval_split is for Hub data sets; give a file's held-out rows as env.eval_data")
+        if is_file:
+            rows = read_table(path, expected, encoding=env.encoding, needed=needed if reader > 1 else ())
+            return Split.of(str(path), rows, env.prompt, env.system_prompt, reader)
+        rows = _hub_rows(env, str(path) if path.is_dir() else name, part)
+        return Split.of(f"{name} ({part})", with_columns(rows, expected), env.prompt, env.system_prompt, reader)
+
+    training = split(env.data, env.split)
+    held_out = split(env.eval_data or env.data, env.eval_split or "test") if env.eval_data or env.eval_split else None
+    return DataEnvironment(training, held_out, graders, env.answer_column)
+
+
+def _hub_rows(env: Env, name: str, split: str) -> list[Row]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(name, env.subset, split=split, revision=env.data_revision).to_list()
+    except Exception as error:  # the library raises many kinds, its own and its HTTP client's
+        raise InputError(f"{name} is not a file, and does not load as a data set: {one_line(error, 240)}") from error
+    if not rows:
+        raise InputError(f"{name} ({split}): has no rows")
+    return list(rows)
+
+
+def _check_rows(data: DataEnvironment, chat: Chat, context: int, groups: int) -> None:
+    if len(data.training.rows) < groups:
+        raise InputError(
+            f"{data.training.source} has {data.training_tasks} rows, but each batch takes {groups}; "
+            "lower grpo.per_device_train_batch_size or grpo.gradient_accumulation_steps"
+        )
+    for split in filter(None, [data.training, data.held_out]):
+        for number, prompt in enumerate(split.prompts, 1):
+            if not 0 < (length := len(chat.encode_prompt(prompt))) < context:
+                raise InputError(
+                    f"{split.source}, row {number}: the prompt has {length} tokens, and the context {context}"
+                )
+
+
+def _add_grader(tasks: TaskBinding, number: int, name: str, grader: Any, secrets: list[str | None]) -> dict[str, Any]:
+    if not isinstance(grader, ProcessGrader | GraderPool):
+        tasks.bound[f"reward.{name}"] = digest(model_files(grader.source))
+        return {"model": grader.source}
+    texts = source_texts(grader.files)
+    tasks.bound[f"reward.{name}"] = sources_digest(texts, secrets)
+    tasks.format_1[f"reward.{name}"] = digest(sorted(format_1.source_as_bound(t, secrets) for t in texts.values()))
+    if not grader.source.endswith(".py"):
+        return {"module": grader.source, "name": grader.name}
+    known = [*secrets, *(secret for text in texts.values() for secret in secrets_in(text))]
+    public = {relative: scrubbed_source(text, known, suspects=True) for relative, text in texts.items()}
+    changed = [file for file in texts if without_comments(public[file]) != without_comments(texts[file])]
+    if changed:
+        log.warning("the run's copy of %s leaves out what looks like a key, so --regrade needs --reward", changed[0])
+    tasks.inputs |= {f"reward-{number}/{relative}": text.encode() for relative, text in public.items()}
+    return {"file": f"reward-{number}/{Path(grader.source).name}", "name": grader.name, "scrubbed": bool(changed)}

@@ -1,0 +1,58 @@
+"""Opening a recipe's grader: a function in a process of its own, or a reward model."""
+
+import functools
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import AutoModelForSequenceClassification
+
+from vouchrl.core.episode import Score
+from vouchrl.core.errors import InputError
+from vouchrl.grading.opening import open_function
+from vouchrl.grading.process import Grader
+from vouchrl.grading.scores import guarded
+from vouchrl.train.recipe.pretrained import find_model
+
+
+class RewardModel:
+    """A sequence classifier as a grader, read as TRL reads it. Its weights load at the first call."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        try:
+            self._found = find_model(name, folder)
+        except InputError as error:
+            raise InputError(f"env.reward is FILE.py:NAME, MODULE:NAME or a reward model, but {error}") from error
+        self.source, self.name = self._found.source, Path(name).name
+        self.keywords: list[str] = []
+        self.required: list[str] = []
+
+    def __call__(self, **keywords: Any) -> list[Score]:
+        return guarded(self.name, self._score)(**keywords)
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        tokenizer = self._found.tokenizer
+        if tokenizer.pad_token_id is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        model = AutoModelForSequenceClassification.from_pretrained(self.source, num_labels=1)
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # it scores the last token before these
+        return model.to(PartialState().device).eval()
+
+    def _score(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        model, tokenizer = self._model, self._found.tokenizer
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        if not isinstance(texts[0], str):
+            texts = tokenizer.apply_chat_template(texts, tokenize=False)
+        inputs = tokenizer(texts, return_tensors="pt", padding=True, padding_side="right", add_special_tokens=False)
+        with torch.inference_mode():
+            return list(model(**inputs.to(model.device)).logits[:, 0].tolist())
+
+
+def open_grader(spec: str, folder: Path, stack: ExitStack, retries: int = 0, **options: Any) -> Grader:
+    """`options` are those of `open_function`."""
+    if ":" not in spec and not spec.endswith(".py"):
+        return RewardModel(spec, folder)
+    return stack.enter_context(closing(open_function(spec, folder, retries=retries, **options)))

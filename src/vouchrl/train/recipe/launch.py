@@ -1,0 +1,76 @@
+"""A run from start to end, and scoring a model without training it."""
+
+import functools
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback
+
+from vouchrl.evidence.record import REPORT
+from vouchrl.runs.checkpoints import as_sealed
+from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
+from vouchrl.runs.plans import read_plan
+from vouchrl.train.allocator import keep_freed_memory
+from vouchrl.train.progress import ProgressBar
+from vouchrl.train.recipe.fabric_check import probed
+from vouchrl.train.recipe.planning import Setup, prepared
+from vouchrl.train.recipe.preflight import audited
+from vouchrl.train.recipe.pretrained import model_folder
+from vouchrl.train.recipe.schema import Recipe, Urls
+from vouchrl.train.rollouts.held_out import evaluate_constants, evaluate_model
+
+
+def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any) -> dict[str, Any]:
+    """`options` are the keywords of the trainer's `train`."""
+    if setup.args.device.type == "cpu":
+        keep_freed_memory()
+    out = Path(setup.args.output_dir)
+    audit = None if no_audit else functools.cache(lambda: audited(setup))
+    if audit and checkpoint is None and not checkpoint_steps(out) and setup.args.world_size == 1:
+        audit()  # it is sure to be asked for, so before any weights are loaded
+    with tempfile.TemporaryDirectory() as scratch:
+        probe = None if setup.recipe.probe is None else probed(setup.recipe.probe, out, Path(scratch))
+        trainer = setup.trainer()
+        trainer.audit, trainer.probe = audit, probe
+        trainer.remove_callback(PrinterCallback)
+        trainer.remove_callback(ProgressCallback)
+        with closing(ProgressBar(trainer)) as bar:
+            if trainer.accelerator.is_main_process:
+                trainer.add_callback(bar)
+            trainer.train(checkpoint, **options)
+    step = trainer.state.global_step
+    return {
+        **trainer.outcome,
+        "audit": read_plan(out)["audit"],
+        "out": str(out),
+        "checkpoint": str(out / checkpoint_name(step)),
+        "report": str(out / REPORT) if (out / REPORT).exists() else None,
+        "step": step,
+        "fast_paths": trainer.fast_paths.as_json(),
+    }
+
+
+def evaluate(recipe: Recipe, folder: Path, gym_url: Urls | None) -> dict[str, Any]:
+    """Score the recipe's model. Of its settings only those that shape a greedy reply or its reward are used."""
+    kept = {
+        "bf16", "chat_template_kwargs", "fp16", "generation_batch_size", "generation_kwargs",
+        "gradient_accumulation_steps", "hub_token", "max_completion_length", "model_init_kwargs", "num_generations",
+        "per_device_train_batch_size", "repetition_penalty", "reward_weights", "seed", "steps_per_generation",
+        "trust_remote_code", "use_cpu",
+    }  # fmt: skip
+    changes = {"lora": None, "grpo": {k: v for k, v in recipe.grpo.items() if k in kept}}
+    stored = model_folder(recipe.model, folder)
+    with tempfile.TemporaryDirectory() as scratch, as_sealed(stored) as sealed, ExitStack() as stack:
+        recipe = recipe.model_copy(update=changes if sealed == stored else changes | {"model": str(sealed)})
+        setup = stack.enter_context(prepared(recipe, folder, Path(scratch), gym_url, training=False))
+        if not (held_out := bool(setup.tasks.environment.held_out_tasks)):
+            setup.tasks.hold_out_training_tasks()
+        trainer = setup.trainer()
+        return {
+            **evaluate_model(trainer, warn=True),
+            "model": (setup.model.adapter or setup.model.source) if sealed == stored else str(stored),
+            "held_out": held_out,
+            "constant": evaluate_constants(trainer),
+        }

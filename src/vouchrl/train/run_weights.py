@@ -1,0 +1,49 @@
+"""Loading a run's weights. The run may be a stranger's, so no code that it names is executed."""
+
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForCausalLM
+
+from vouchrl.runs.plans import Plan
+from vouchrl.train.digests import frozen_digest
+
+
+def loading_options(plan: Plan) -> dict[str, Any]:
+    # Any other attention could name a kernel to download.
+    attention = "eager" if plan["model"]["attention"] == "eager" else "sdpa"
+    return {"dtype": plan["model"]["dtype"], "attn_implementation": attention, "trust_remote_code": False}
+
+
+def load_base(plan: Plan, source: str | None) -> Any:
+    """The model that the run's adapter sits on, from `source` or else from where the run found it."""
+    revision = None if source else plan["model"]["revision"]
+    return AutoModelForCausalLM.from_pretrained(
+        source or plan["model"]["source"], revision=revision, **loading_options(plan)
+    )
+
+
+def adapter_config(folder: Path) -> Any:
+    config = PeftConfig.from_pretrained(str(folder))
+    if getattr(config, "megatron_config", None):
+        raise ValueError("the adapter names a module to import")
+    config.inference_mode = False
+    return config
+
+
+def load_weights(plan: Plan, folder: Path, base: str | None) -> Any:
+    """The model in `folder`, which is the run's start or a checkpoint. Raises `ValueError` if the base is another."""
+    if plan["lora"] is None:
+        model = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **loading_options(plan))
+        for name in plan["model"]["not_trained"]:
+            model.get_parameter(name).requires_grad_(False)
+        return model
+    model = PeftModel.from_pretrained(load_base(plan, base), folder, config=adapter_config(folder), is_trainable=True)
+    require_same_base(plan, model)
+    return model
+
+
+def require_same_base(plan: Plan, model: Any) -> None:
+    if frozen_digest(model) != plan["bound"]["model.frozen"]:
+        raise ValueError("the base model's weights are not those that the run was trained on")

@@ -1,0 +1,113 @@
+"""A batch from an `Environment`. Its finished episodes go straight to the loss, and TRL's metrics are logged for it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.models.utils import disable_gradient_checkpointing
+from trl.trainer.utils import nanstd, use_adapter
+
+from vouchrl.core.episode import Episode
+from vouchrl.core.secrets import scrubbed_result
+from vouchrl.evidence.canonical import plain
+from vouchrl.grading.keywords import as_completion
+from vouchrl.train import ranks
+from vouchrl.train.loss.advantages import advantages_of, weighted_sum
+from vouchrl.train.loss.batch import Batch, Padding, batch_of
+
+
+def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -> tuple[Batch, bool]:
+    """Play `episodes` on `tasks`. Returns their batch, and whether the sampler's log-probabilities are exact."""
+    rollouts = trainer.env_rollouts
+    padding = Padding(trainer.args, trainer._tokenizer.pad_token_id, trainer.eos_token_ids)
+    hooks = {"log_extra": trainer._log_completion_extra, "log_metric": trainer._log_metric}
+    rollouts.environment.set_trainer_state(trainer.state_for_graders(), hooks)
+    rollouts.play_batch(episodes, tasks, sampler := trainer.new_sampler())
+    is_exact = sampler.is_exact
+    del sampler  # this frees its cache before the forward passes that follow
+
+    own = [[math.nan if score is None else score for score in episode.scores.values()] for episode in episodes]
+    scores = torch.tensor(ranks.concatenated(own), dtype=torch.float32, device=trainer.args.device)
+    advantages, spread = advantages_of(scores, trainer.reward_weights.to(scores.device), trainer.args)
+    for episode, advantage in zip(episodes, advantages[ranks.rank() * len(own) :].tolist(), strict=False):
+        episode.advantage = advantage
+
+    batch = batch_of(episodes, padding, sum(ranks.all_gather(padding.trained_tokens(episodes))))
+    if not is_exact and all(episode.logprobs for episode in episodes):  # for TRL's corrections for vLLM
+        batch["sampling_per_token_logps"] = padding([episode.logprobs for episode in episodes])
+    batch.update(logps_when_sampled(trainer, batch))
+    _log_lengths(trainer, episodes, padding)
+    _log_scores(trainer, scores, spread)
+    _log_table(trainer, episodes, scores, advantages)
+    return batch, is_exact
+
+
+def logps_of(trainer: Any, model: Any, batch: Batch) -> Any:
+    """`model`'s log-probability of each completion token."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
+    width, size = batch["completion_ids"].shape[1], trainer.args.per_device_train_batch_size
+    return trainer._get_per_token_logps_and_entropies(model, ids, mask, width, size)[0]
+
+
+@torch.no_grad()
+def logps_when_sampled(trainer: Any, batch: Batch) -> Any:
+    """The keys that TRL adds to a new batch: the policy's log-probabilities if it will move, and the reference's."""
+    args, logps = trainer.args, {}
+    with disable_gradient_checkpointing(trainer.model, args.gradient_checkpointing_kwargs):
+        if args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations):
+            logps["old_per_token_logps"] = logps_of(trainer, trainer.model, batch)
+        if trainer.ref_model is not None:
+            logps["ref_per_token_logps"] = logps_of(trainer, trainer.ref_model, batch)
+        elif args.beta:
+            model = trainer.accelerator.unwrap_model(trainer.model)
+            with use_adapter(model, "ref" if "ref" in model.peft_config else None):
+                logps["ref_per_token_logps"] = logps_of(trainer, trainer.model, batch)
+    return logps
+
+
+def _log_lengths(trainer: Any, episodes: list[Episode], padding: Padding) -> None:
+    counts = ranks.concatenated([(len(e.prompt_ids), sum(e.mask), padding.is_truncated(e)) for e in episodes])
+    metrics, (_, lengths, clipped) = trainer._metrics["train"], torch.tensor(counts, dtype=torch.float32).T
+    trainer.state.num_input_tokens_seen += sum(prompt + completion for prompt, completion, _ in counts)
+    metrics["num_tokens"] = [trainer.state.num_input_tokens_seen]
+    metrics["completions/clipped_ratio"].append(clipped.mean().item())
+    terminated = torch.zeros(1) if clipped.all() else lengths[clipped == 0]
+    for how in ("mean", "min", "max"):
+        metrics[f"completions/{how}_length"].append(getattr(lengths, how)().item())
+        metrics[f"completions/{how}_terminated_length"].append(getattr(terminated, how)().item())
+
+
+def _log_scores(trainer: Any, scores: Tensor, spread: Tensor) -> None:
+    metrics, rewards = trainer._metrics["train"], weighted_sum(scores, trainer.reward_weights.to(scores.device))
+    for name, column in zip(trainer.reward_func_names, scores.T, strict=True):
+        metrics[f"rewards/{name}/mean"].append(column.nanmean().item())
+        metrics[f"rewards/{name}/std"].append(nanstd(column).item())
+    metrics["reward"].append(rewards.nanmean().item())
+    metrics["reward_std"].append(nanstd(rewards).item())
+    metrics["frac_reward_zero_std"].append(spread.isclose(torch.zeros_like(spread)).float().mean().item())
+    logged = ranks.all_gather(dict(trainer._pending_metrics))
+    for name in sorted(set().union(*logged)):
+        values = [value for own in logged for value in own.get(name, [])]
+        metrics[name].append(float(sum(values) / len(values)))
+    trainer._pending_metrics.clear()
+
+
+def _log_table(trainer: Any, episodes: list[Episode], scores: Tensor, advantages: Tensor) -> None:
+    """Fill the table that `log_completions` shows."""
+    if trainer.log_completions:
+        texts = {
+            "prompt": [e.prompt for e in episodes],
+            "completion": [as_completion(e.prompt, e.messages) for e in episodes],
+        }
+        parts, table = ranks.all_gather(scrubbed_result(plain([texts, trainer._pending_extra_logs]))), trainer._logs
+        for own, extra in parts:
+            table["prompt"] += own["prompt"]
+            table["completion"] += own["completion"]
+            for column in sorted({column for _, other in parts for column in other}):
+                table["extra"][column] += extra.get(column, [None] * len(episodes))
+        for name, column in zip(trainer.reward_func_names, scores.T, strict=True):
+            table["rewards"][name] += column.tolist()
+        table["advantages"] += advantages.tolist()
+    trainer._pending_extra_logs.clear()

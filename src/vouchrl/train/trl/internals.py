@@ -1,0 +1,80 @@
+"""Private parts of TRL and transformers that the rest of the trainer needs, and those that differ by version."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import TrainingArguments
+from trl.trainer import utils
+
+CONFIG_ORIGIN = ("_from_model_config", "_name_or_path")
+"""The keys of a model's configurations that only say where those came from."""
+
+CHECKPOINTING = ("gradient", "activation")[hasattr(TrainingArguments, "activation_checkpointing")] + "_checkpointing"
+"""The name of the setting, which transformers 5.23 changed."""
+
+_HOOKS = {
+    "advantages": ["_generate_and_score_completions"],
+    "rewards": ["_calculate_rewards"],
+    "updates": ["_compute_loss", "compute_loss", "create_optimizer", "create_scheduler"],
+}
+_LIBRARIES = ("accelerate", "peft", "torch", "transformers", "trl", "vouchrl")
+
+
+def _is_foreign(function: Any) -> bool:
+    """Whether `function`, or one that it wraps, is a mock or was written outside vouchrl and its libraries."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return package not in _LIBRARIES or (hasattr(function, "__wrapped__") and _is_foreign(function.__wrapped__))
+
+
+def computes_own(trainer: Any, what: str) -> bool:
+    """Whether a script has replaced how the trainer computes its "advantages", "rewards" or "updates"."""
+    return any(_is_foreign(getattr(trainer, method)) for method in _HOOKS[what])
+
+
+def generate_is_replaced(model: Any) -> bool:
+    """Whether `generate` is wrapped or replaced, on the model or on any layer of PEFT's wrapping."""
+    layers = [model, model.base_model, model.get_base_model()] if hasattr(model, "get_base_model") else [model]
+    return any(_is_foreign(layer.generate) for layer in layers)
+
+
+def standalone_tools(trainer: Any) -> list[Any]:
+    return list(trainer._standalone_tools)
+
+
+def attention_name(config: Any) -> Any:
+    return config._attn_implementation
+
+
+def with_attention(config: Any, name: str) -> Any:
+    """A copy of `config` that names another attention function, and leaves its nested configurations alone."""
+    changed = copy.copy(config)
+    changed._attn_implementation_internal = name
+    return changed
+
+
+def hub_commit(config: Any) -> Any:
+    return getattr(config, "_commit_hash", None)
+
+
+def is_checkpointing(model: Any) -> Any:
+    return getattr(model, f"is_{CHECKPOINTING}")
+
+
+def head_tile(columns: int) -> contextlib.AbstractContextManager[None]:
+    """Within the block, TRL's fused head computes the logits of this many words of the vocabulary at a time."""
+    return patched(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=columns)
+
+
+@contextlib.contextmanager
+def patched(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes of `owner` for the length of the block."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)

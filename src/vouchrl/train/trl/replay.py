@@ -1,0 +1,67 @@
+"""A trainer that takes no steps by itself, with which replay computes a run's gradients again."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoTokenizer
+
+from vouchrl.runs import layout
+from vouchrl.runs.plans import Plan
+from vouchrl.train import run_weights
+from vouchrl.train.digests import tensors_digest
+from vouchrl.train.loss.batch import Batch
+from vouchrl.train.trl.config_fields import REPLAYED
+from vouchrl.train.trl.internals import CHECKPOINTING
+from vouchrl.train.trl.trainer import GRPOTrainer
+
+
+def replay_trainers(run: Path, plan: Plan, base: str | None, scratch: str) -> tuple[Any, Any]:
+    """Our trainer and stock TRL's, which share one model with the run's starting weights, and one optimiser."""
+    settings, start, ranks = plan["grpo"], run / layout.START, plan["bound"]["world_size"]
+    args = trl.GRPOConfig(
+        scratch,
+        use_cpu=not torch.accelerator.is_available(),
+        report_to="none",
+        # The mean over ranks is the same sum as that many times more micro-batches.
+        **{name: settings[name] * ranks for name in ("gradient_accumulation_steps", "steps_per_generation")},
+        **{name: settings[name] for name in REPLAYED} | {CHECKPOINTING: settings["gradient_checkpointing"]},
+    )
+    is_new_adapter = plan["lora"] is not None and not plan["model"]["has_ref_adapter"]
+    own = GRPOTrainer(
+        run_weights.load_base(plan, base) if is_new_adapter else run_weights.load_weights(plan, start, base),
+        lambda **_: [],
+        args,
+        Dataset.from_dict({"prompt": [""]}),
+        processing_class=AutoTokenizer.from_pretrained(start, trust_remote_code=False),
+        peft_config=run_weights.adapter_config(start) if is_new_adapter else None,
+    )
+    own.set_fast_paths(**{name: plan["fast_paths"][name]["on"] for name in ("packed_loss", "skipping")})
+    if is_new_adapter:
+        run_weights.require_same_base(plan, own.model)
+        load_weights(own, start)
+    if own.ref_model and tensors_digest(own.ref_model.named_parameters()) != plan["bound"]["model.reference"]:
+        raise ValueError("the reference model was not the starting model")
+    if settings["gradient_checkpointing"]:
+        getattr(own.model, f"{CHECKPOINTING}_enable")()
+    own.model = own.accelerator.prepare(own.model).train()
+    own.create_optimizer()
+    stock: Any = copy.copy(own)
+    stock.__class__ = trl.GRPOTrainer
+    return own, stock
+
+
+def load_weights(trainer: GRPOTrainer, folder: Path) -> None:
+    trainer._load_from_checkpoint(str(folder))
+
+
+def accumulate_gradient(trainer: Any, micro_batches: list[Batch]) -> None:
+    """Make the forward and backward passes of one optimiser step."""
+    trainer.current_gradient_accumulation_steps = len(micro_batches)
+    for number, batch in enumerate(micro_batches, 1):
+        trainer.accelerator.gradient_state._set_sync_gradients(number == len(micro_batches))
+        trainer._compute_loss(trainer.model, batch).backward()
+    trainer._metrics["train"].clear()

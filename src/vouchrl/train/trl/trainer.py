@@ -1,0 +1,488 @@
+"""The one subclass of TRL's trainer. It overrides private methods, and hands their work to plain parts."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from transformers.trainer_utils import has_length
+from trl.extras.profiling import profiling_context
+
+from vouchrl.core.episode import Episode
+from vouchrl.core.errors import CheckFailed, Fault, InputError, described
+from vouchrl.core.secrets import blanked, is_secret_name
+from vouchrl.core.seeds import derive_seed
+from vouchrl.evidence.files import share_like_folder
+from vouchrl.evidence.record import Record
+from vouchrl.grading.keywords import trainer_state
+from vouchrl.grading.scores import distinct_names
+from vouchrl.runs.checkpoints import as_sealed
+from vouchrl.runs.layout import checkpoint_name
+from vouchrl.train import checkpoint_weights, ranks
+from vouchrl.train.digests import trained_digest
+from vouchrl.train.fast import attention
+from vouchrl.train.fast.paths import FastPaths, turned_off
+from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
+from vouchrl.train.loss.checks import Checks, CollapseWatch
+from vouchrl.train.loss.packed import fill_in_skipped, packed_logps
+from vouchrl.train.models import bare, generation_settings, is_finite, is_sharded
+from vouchrl.train.plans import sampling_settings
+from vouchrl.train.rollouts.episodes import Rollouts, new_episodes
+from vouchrl.train.samplers.decoding import Decoding
+from vouchrl.train.samplers.prefix import PrefixSampler
+from vouchrl.train.samplers.protocol import Sampler
+from vouchrl.train.saved_state import SavedState
+from vouchrl.train.script_tasks import ScriptTasks
+from vouchrl.train.session import Resume, Session
+from vouchrl.train.task_source import TaskSource
+from vouchrl.train.trl.callback import SessionCallback
+from vouchrl.train.trl.environment_batch import environment_batch
+from vouchrl.train.trl.internals import generate_is_replaced, patched
+from vouchrl.train.trl.samplers import TransformersSampler, VllmSampler
+from vouchrl.train.trl.script_rollout import ScriptRollout, guarded_scores
+from vouchrl.train.wandb_runs import wandb_place
+
+log = logging.getLogger(__name__)
+
+
+def _then_sign_again(name: str) -> Any:
+    """The inherited method `name`, followed by a new signature over the files that it has written."""
+
+    def method(self: "GRPOTrainer", *args: Any, **kwargs: Any) -> None:
+        getattr(super(GRPOTrainer, self), name)(*args, **kwargs)
+        self.run_session.sign_again()
+
+    return functools.wraps(getattr(trl.GRPOTrainer, name))(method)
+
+
+class GRPOTrainer(trl.GRPOTrainer):
+    """A drop-in for `trl.GRPOTrainer`, whose `output_dir` becomes a run that can be resumed exactly and verified.
+
+    Attributes:
+        fast_paths: for each fast path, whether it is `enabled`, and if not the `reason`.
+        checks: what the steps so far have checked, and what they could not.
+        episodes: this rank's part of the newest training batch.
+        micro_batches: the episodes of each micro-batch of the current optimiser step.
+        audit: gives the result of the reward's audit. It is called when a run starts, and not when one resumes.
+        probe: the record of a probe of the fabric, to keep in the run.
+        env_rollouts: plays a recipe's episodes. It is None for a script, whose episodes TRL's own methods make.
+    """
+
+    audit: Callable[[], Mapping[str, Any]] | None = None
+    probe: Path | None = None
+    env_rollouts: Rollouts | None = None
+    task_source: TaskSource = ScriptTasks()
+    fast_paths: FastPaths
+    fast_paths_off: Mapping[str, str] = {}
+    optimizer: Any
+    lr_scheduler: Any
+    _buffered_inputs: Any
+    # These pass a value from one override to another that TRL calls from within it.
+    _rollout: ScriptRollout | None = None
+    _loss_inputs: Batch | None = None
+    _staging: Path | None = None
+    _data_sampler: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.checks, self._collapse, self.run_session = Checks(), CollapseWatch(), Session(Path(self.args.output_dir))
+        self.episodes: list[Episode] = []
+        self.micro_batches: list[list[Episode]] = []
+        self._evaluation_batches, self._epoch_start, self._micro_batches_step = 0, (0, 0), -1
+        self._loss_temperature = self.args.temperature  # TRL has built it into the model's head
+        self._callback: SessionCallback | None = None
+        self._choose_fast_paths()
+
+    functools.update_wrapper(__init__, trl.GRPOTrainer.__init__, assigned=())  # so that it shows TRL's signature
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        """The run's status, the digest of its weights and its checks, once `train` has returned."""
+        return self.run_session.outcome
+
+    @property
+    def record(self) -> Record | None:
+        """On rank 0, the run's signed record, once `train` has returned."""
+        return self.run_session.record
+
+    @property
+    def obstacles(self) -> SimpleNamespace:
+        """For each fast path, its `reason` in `fast_paths`."""
+        return SimpleNamespace(**{name: path.reason for name, path in self.fast_paths._asdict().items()})
+
+    def _send_telemetry(self) -> None:
+        """Nothing calls out unasked."""
+
+    # A training step. TRL's loop calls `_prepare_inputs` and `_compute_loss` for each micro-batch, and updates the
+    # weights. `SessionCallback` then writes the step to the ledger.
+
+    def _prepare_inputs(self, rows: Any) -> Any:
+        """The next micro-batch, from a new generation batch if the last one is used up."""
+        if not self.model.training:
+            return super()._prepare_inputs(rows)
+        is_new = self._step % (self.args.steps_per_generation * self.num_iterations) == 0 or not self._buffered_inputs
+        if is_new and self.fast_paths.regrouping.enabled:
+            with profiling_context(self, "_prepare_inputs"):
+                self._buffered_inputs = micro_batches(self._generate_and_score_completions(rows), self.args, self._step)
+        elif is_new:
+            super()._prepare_inputs(rows)
+        inputs = self._buffered_inputs[self._step % self.args.steps_per_generation]
+        self._note_micro_batch(inputs, is_new)
+        return inputs
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        self._choose_fast_paths()
+        episodes = self._new_episodes(len(inputs))
+        if self.env_rollouts is not None:
+            batch, is_exact = environment_batch(self, episodes, [row["task"] for row in inputs])
+        else:
+            batch, is_exact = self._script_batch(episodes, inputs)
+        batch["episodes"], batch["sampled_exactly"] = episodes, torch.tensor(is_exact)
+        batch["sampled_at_step"] = torch.tensor(self.state.global_step)
+        if "old_per_token_logps" in batch:
+            self.checks.check_logprobs(batch, batch["old_per_token_logps"], loss_mask(batch), self)
+        if self.model.training:
+            self.episodes = episodes
+            self.run_session.add_batch(episodes, sampling_settings(self), is_exact)
+            self._collapse.add(episodes)
+        return batch
+
+    def _compute_loss(self, model: nn.Module, inputs: Batch) -> Any:
+        if "episodes" in inputs:
+            self.checks.check_tokens(inputs, self.mask_truncated_completions)
+        with patched(self, _loss_inputs=inputs):
+            return super()._compute_loss(model, inputs)
+
+    # The parts of a step
+
+    def _new_episodes(self, count: int) -> list[Episode]:
+        if self.model.training:
+            number = self._step // (self.args.steps_per_generation * self.num_iterations)
+            return new_episodes(derive_seed(self.args.seed, "train"), number, count, self.num_generations)
+        number, self._evaluation_batches = self._evaluation_batches, self._evaluation_batches + 1
+        return new_episodes(derive_seed(self.args.seed, "eval"), number, count, self.num_generations_eval)
+
+    def _note_micro_batch(self, inputs: Batch, is_new: bool) -> None:
+        # The ledger gets the advantages as they are trained on, after any subclass has changed them.
+        for batch in self._buffered_inputs if is_new and "episodes" in inputs else []:
+            for episode, advantage in zip(batch["episodes"], batch["advantages"].tolist(), strict=True):
+                episode.advantage = advantage if isinstance(advantage, float) else None
+        if self._micro_batches_step != self.state.global_step:
+            self.micro_batches, self._micro_batches_step = [], self.state.global_step
+        self.micro_batches.append(inputs.get("episodes", []))
+
+    def _script_batch(self, episodes: list[Episode], rows: list[dict[str, Any]]) -> tuple[Batch, bool]:
+        is_ours = self.fast_paths.sampler.enabled and self.rollout_func is None
+        rollout = ScriptRollout(episodes, self.new_sampler() if is_ours else None)
+        # Wrapped on the instance, so that it sees the scores after any subclass has shaped them.
+        names = distinct_names(self.reward_func_names)
+        record = functools.partial(rollout.record_scores, self._calculate_rewards, names)
+        with patched(self, _rollout=rollout, _calculate_rewards=record):
+            batch: Batch = super()._generate_and_score_completions(rows)
+        if rollout.turns:
+            batch.pop("sampling_per_token_logps", None)  # stock has none, and the off-policy mask would use them
+        return batch, bool(rollout.turns)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        output = super()._generate(prompts)
+        if self._rollout is not None:
+            self._rollout.record_generation(prompts, output)
+        return output
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        if self._rollout is None or self._rollout.sampler is None:
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        most, context = self.generation_config.max_new_tokens, self.model.config.max_position_embeddings
+        limits = [most or context - len(ids) for ids in prompt_ids]
+        return self._rollout.sample_turn(self._rollout.sampler, prompt_ids, limits)
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        return guarded_scores(self, super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        **extras: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        inputs, aux_loss = self._loss_inputs, None
+        wanted = attention_mask[:, -logits_to_keep:].bool() if inputs is None else loss_mask(inputs)
+        if not self.fast_paths.packed_loss.enabled or compute_aux_loss or any(v is not None for v in extras.values()):
+            given = (model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss)
+            logps, entropies, aux_loss = super()._get_per_token_logps_and_entropies(*given, **extras)
+        else:
+            if inputs is not None and self.fast_paths.skipping.enabled:
+                wanted = wanted & (inputs["advantages"].reshape(len(wanted), -1) != 0).any(1, keepdim=True)
+            backbone, rows = bare(self.accelerator.unwrap_model(model)).base_model, batch_size or len(input_ids)
+            with self.accelerator.autocast():
+                chunks = zip(input_ids.split(rows), attention_mask.split(rows), wanted.split(rows), strict=True)
+                parts = [packed_logps(model, backbone, *chunk) for chunk in chunks]
+            logps = torch.cat([part[0] for part in parts])
+            entropies = torch.cat([part[1] for part in parts if part[1] is not None]) if compute_entropy else None
+            if inputs is not None and entropies is not None:
+                logps, entropies = fill_in_skipped(inputs, wanted, logps, entropies)
+        if inputs is not None and "episodes" in inputs and "old_per_token_logps" not in inputs:
+            self.checks.check_logprobs(inputs, logps, wanted, self)
+        return logps, entropies, aux_loss
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        if self._callback is not None:
+            self._callback.grad_norm = grad_norm
+        return grad_norm
+
+    # Fast paths and samplers
+
+    def set_fast_paths(self, **switches: bool) -> None:
+        """Turn fast paths off, or on again, as in `set_fast_paths(sampler=False)`. Call it before `train`."""
+        self.fast_paths_off = turned_off(dict.fromkeys(self.fast_paths_off, False) | switches)
+        self._choose_fast_paths()
+
+    def _choose_fast_paths(self) -> None:
+        """This runs before each batch, since a callback may change the generation settings or wrap `generate`."""
+        off = {"sampler": "the model's `generate` is wrapped or replaced"} if generate_is_replaced(self.model) else {}
+        adapter, before = getattr(self.model, "active_peft_config", None), vars(self).get("fast_paths")
+        off |= self.fast_paths_off
+        paths = FastPaths.of(self.model.config, self.args, adapter, self.generation_settings(), off)
+        if paths != before and (paths.sampler.enabled or paths.packed_loss.enabled):
+            for model in filter(None, [self.model, self.ref_model]):
+                attention.install(model)
+        if (notice := paths.notice()) and notice != (before and before.notice()) and ranks.rank() == 0:
+            log.warning(notice)
+        self.fast_paths = paths
+
+    def generation_settings(self) -> dict[str, Any]:
+        return generation_settings(self.model.generation_config, getattr(self, "generation_config", None))
+
+    def new_sampler(self, greedy: bool = False) -> Sampler:
+        """A sampler for the weights as they are now."""
+        if not self.fast_paths.sampler.enabled:
+            return (VllmSampler if self.use_vllm else TransformersSampler)(self, greedy)
+        settings = self.generation_settings() | ({"do_sample": False} if greedy else {})
+        return PrefixSampler(bare(self.model), Decoding.from_settings(settings, self._loss_temperature))
+
+    def state_for_graders(self) -> SimpleNamespace:
+        """The trainer's state as plain data."""
+        known = dict(vars(self.state))
+        if not self.state.max_steps:  # the loop has not filled it in yet, and a grader may divide by the run's length
+            known = {name: known[name] for name in ("is_local_process_zero", "is_world_process_zero")}
+            known |= {"max_steps": self.args.max_steps} if self.args.max_steps > 0 else {}
+        return trainer_state(**known)
+
+    # A run
+
+    def train(
+        self,
+        resume_from_checkpoint: Resume = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        *,
+        stop_after_step: int | None = None,
+        extend: bool = False,
+        sign: str | None = None,
+    ) -> Any:
+        """Train, going on from the newest valid checkpoint in `output_dir` unless another is named.
+
+        A checkpoint of stock TRL may be named too. The run then begins there, and vouches for no earlier step.
+
+        Args:
+            stop_after_step: seal a checkpoint at this step and return. The schedule stays that of the whole run.
+            extend: allow `max_steps` or `num_train_epochs` to be higher than the run began with.
+            sign: a gpg key that signs the record too.
+        """
+        folder = Path(super()._get_output_dir(trial))
+        session = self.run_session = Session(folder, stop_after_step, sign, self.run_session.first_plan)
+        self._prepare_launch()
+        with session.opened(self, resume_from_checkpoint, extend) as checkpoint:
+            if checkpoint is None:
+                self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
+            try:
+                self.task_source.start(self, resumed=checkpoint is not None)
+                sealed_files = as_sealed(checkpoint) if checkpoint else contextlib.nullcontext()
+                with self._following_graders(), sealed_files as sealed:
+                    output = super().train(sealed and str(sealed), trial, ignore_keys_for_eval)
+                step, seal = self.state.global_step, session.seal
+                weights = seal["weights_sha256"] if seal and seal["step"] == step else self.weights_digest()
+                session.outcome = {
+                    "status": "finished" if step >= self.state.max_steps else "stopped",
+                    **self.task_source.results(self),
+                    "weights_sha256": weights,
+                    "checks": dataclasses.asdict(Checks.total(ranks.all_gather(self.checks))),
+                }
+            except Exception as error:
+                self._seal_last_step(error, trial)
+                raise
+        return output
+
+    def _prepare_launch(self) -> None:
+        self.args.ignore_data_skip, self._micro_batches_step = False, -1
+        if self._callback is None:
+            self._was_given_optimizer = self.optimizer is not None or self.lr_scheduler is not None
+        elif not self._was_given_optimizer:
+            # Drop the optimiser that an earlier `train()` made, so that a new run starts clean. A resume loads its own.
+            self.optimizer = self.lr_scheduler = None
+        self._callback = SessionCallback(self)
+        self.remove_callback(SessionCallback)
+        self.add_callback(self._callback)  # after the script's own, so that it sees what they did
+        self._choose_fast_paths()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.is_in_train else self._following_graders():
+            return super().evaluate(*args, **kwargs)
+
+    def _following_graders(self) -> contextlib.AbstractContextManager[None]:
+        return self.run_session.following_graders(lambda: self.task_source.user_code(self))
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self.state.global_step == 0:
+            self.task_source.before_first_step(self)
+        if self.run_session.why_no_step_follows(self.state.global_step, self.state.max_steps):
+            self.control.should_training_stop = True  # resumed at its end, where the loop would take one more step
+            return
+        epoch, first = self._epoch_start
+        if loop["resume_from_checkpoint"] is not None and not has_length(loop["train_dataloader"]):
+            # The loop takes a stream to have had one epoch, however often it ran out.
+            if loop["epoch"] < epoch:
+                return
+            if loop["epoch"] == epoch:
+                loop |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": self._step - first}
+        if loop["epoch"] != epoch:
+            self._epoch_start = loop["epoch"], self._step
+        if loop["epoch"] == loop["epochs_trained"]:
+            # Draw the orders of the epochs that are past. TRL's sampler would otherwise repeat the first one's.
+            for _ in range(loop["epoch"] if getattr(self._data_sampler, "shuffle", False) else 0):
+                torch.randperm(self._data_sampler.num_samples, generator=self._data_sampler.generator)
+            if place := wandb_place(self.args):
+                self.run_session.note("wandb", **place)
+        super()._run_epoch(**loop)
+
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        self._data_sampler = super()._get_train_sampler(dataset)
+        return self._data_sampler
+
+    # Saving
+
+    save_model, save_state, save_metrics, create_model_card = map(
+        _then_sign_again, ["save_model", "save_state", "save_metrics", "create_model_card"]
+    )
+
+    def weights_digest(self) -> str | None:
+        return None if is_sharded(self.args) else trained_digest(self.model)
+
+    def saved_state(self) -> SavedState:
+        is_inside_batch = self._step % (self.args.steps_per_generation * self.num_iterations) != 0
+        return SavedState(
+            self._step,
+            self._epoch_start,
+            self._buffered_inputs if is_inside_batch else [],
+            self._evaluation_batches,
+            *copy.deepcopy((self.checks, self.env_rollouts.curriculum if self.env_rollouts else None)),
+            self.run_session.sampling_changes(sampling_settings(self)),
+        )
+
+    def save_start(self, folder: Path) -> None:
+        if self.args.save_strategy != "no" and not is_sharded(self.args):
+            self._save(str(folder))
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        # The arguments are pickled beside the weights, tokens and all.
+        public = copy.copy(self.args)
+        vars(public).update(blanked(vars(self.args)), hub_token=None)
+        if options := public.model_init_kwargs:  # so that they still load a model
+            public.model_init_kwargs = {name: value for name, value in options.items() if not is_secret_name(name)}
+        with patched(self, args=public):
+            super()._save(output_dir, state_dict)
+        share_like_folder(Path(output_dir or self.args.output_dir).glob("*.safetensors"))
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        def save(staged: Path) -> None:
+            with patched(self, _staging=staged.parent), patched(self.args, push_to_hub=False):
+                super(GRPOTrainer, self)._save_checkpoint(model, trial)
+            self.saved_state().save(staged, self.ref_model if self.args.sync_ref_model else None, is_sharded(self.args))
+
+        if self._callback is not None and not self.run_session.is_sealed(self.state.global_step):
+            self.run_session.seal_checkpoint(self, save)
+            if self.args.push_to_hub:
+                self._push_from_checkpoint(str(self.run_session.folder / checkpoint_name(self.state.global_step)))
+
+    def _seal_last_step(self, error: Exception, trial: Any) -> None:
+        """After a fault, seal the finished steps. That needs every rank, and weights that have not diverged."""
+        last, step = self._callback and self._callback.last, self.state.global_step
+        if ranks.size() == 1:
+            is_fault = isinstance(error, Fault | OSError | MemoryError)
+        else:  # an error of any other library reaches the other ranks as a fault
+            is_fault = getattr(error, "is_shared", False) and not isinstance(error, CheckFailed | InputError)
+        if not last or not is_fault or self.run_session.is_sealed(step):
+            return
+        try:
+            if all(ranks.all_gather(is_finite(self.model))):
+                last.restore()
+                self._save_checkpoint(self.model_wrapped, trial)
+                sequel = "so the same launch again goes on from there"
+                if self.args.save_only_model:
+                    sequel = "but save_only_model leaves nothing to resume from"
+                log.warning("sealed step %d, %s", step, sequel)
+                self.callback_handler.on_save(self.args, self.state, self.control)
+        except Exception as second:  # the first error is the one to raise
+            log.warning("could not seal step %d: %s", step, described(second))
+
+    # Loading
+
+    def restore(self, saved: SavedState) -> None:
+        # An empty buffer and not None, at which TRL would work out the micro-step itself, wrongly after a short step.
+        self._step, self._epoch_start, self._buffered_inputs = saved.micro_step, saved.epoch_start, saved.buffered
+        self._evaluation_batches, self.checks = saved.evaluation_batches, saved.checks
+        self.episodes = [episode for batch in saved.buffered for episode in batch["episodes"]]
+        if self.env_rollouts is not None:
+            self.env_rollouts.curriculum = saved.curriculum
+        vars(getattr(self, "generation_config", self.model.generation_config)).update(saved.sampling)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if is_sharded(self.args) or not checkpoint_weights.load_converted(self.model, Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not is_sharded(self.args) and len(getattr(self.model, "peft_config", ())) > 1:
+            checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if self._callback is not None:
+            self._callback.last = None
+        best = Path(self.state.best_model_checkpoint)
+        with as_sealed(best) as sealed, patched(self.state, best_model_checkpoint=str(sealed)):
+            super()._load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        session, state, args = self.run_session, self.state, self.args
+        if session.seal is not None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            reference = self.ref_model if args.sync_ref_model else None
+            self.restore(SavedState.load(Path(checkpoint), reference, args.device))
+            if session.seal["weights_sha256"] != self.weights_digest():
+                raise CheckFailed(f"{Path(checkpoint).name} did not load as the weights that were sealed")
+        else:  # a stock checkpoint has none of our state, which follows from its step
+            with checkpoint_weights.adopting(self.optimizer, self.lr_scheduler, state.global_step):
+                super()._load_optimizer_and_scheduler(checkpoint)
+            self._step, self._buffered_inputs = state.global_step * args.gradient_accumulation_steps, None
+            self._epoch_start = (0, 0)
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None  # it is not this run's
+        checkpoint_weights.follow_schedule(self.optimizer, self.lr_scheduler)
+        state.compute_steps(args, state.max_steps)  # the saved state has the old intervals
+        if ranks.rank() == 0 and (why := session.why_no_step_follows(state.global_step, state.max_steps)):
+            log.warning("%s %s", session.folder, why)

@@ -1,0 +1,24 @@
+"""Continuing a wandb run under its id when a run resumes."""
+
+from pathlib import Path
+from typing import Any
+
+from vouchrl.runs.events import last_event
+
+
+def continue_wandb(run: Path, args: Any) -> None:
+    if "wandb" in args.report_to and (earlier := last_event(run, "wandb")):
+        import wandb
+
+        if wandb.run is None:
+            place = {name: earlier[name] or None for name in ("id", "project", "entity")}
+            wandb.init(**place, name=args.run_name, resume="allow")
+
+
+def wandb_place(args: Any) -> dict[str, Any] | None:
+    if "wandb" in args.report_to:
+        import wandb
+
+        if wandb.run is not None:
+            return {"id": wandb.run.id, "project": wandb.run.project, "entity": wandb.run.entity}
+    return None

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-oldest lint
 
 setup: .venv/installed
 
@@ -28,3 +28,13 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# The oldest supported TRL and transformers go in a folder of their own, which shadows those in .venv.
+.venv/oldest/installed: .venv/installed Makefile
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) trl==1.17.1 transformers==5.22.0
+	touch $@
+
+test-oldest: .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest TEST_OLDEST_VERSIONS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup \
+		$(addprefix tests/test_,drop_in.py gradients.py promises.py resume.py verify.py versions.py)

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import pkgutil
 import re
 import runpy
 import shlex
@@ -184,3 +185,8 @@ def test_each_benchmark_loads_and_is_in_the_manual(monkeypatch):
     for script in ROOT.glob("benchmarks/*.py"):
         assert runpy.run_path(str(script))["__doc__"]
         assert script.name == "arms.py" or f"benchmarks/{script.name}" in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_each_function_that_the_architecture_names_exists():
+    names = re.findall(r"`((?:train|runs|verify)(?:\.\w+){2,})`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 20 and all(callable(pkgutil.resolve_name(f"vouchrl.{name}")) for name in names)

@@ -63,7 +63,7 @@ class Summary:
     provenance: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
-    """A check's own, or a run's audit."""
+    """The result of a check, or the result of the audit that a run began with."""
     generations: list[dict[str, Any]] = field(default_factory=list)
     unreadable: str | None = None
 

@@ -23,7 +23,7 @@ def is_stock(checkpoint: Path) -> bool:
 
 
 def stock_checkpoints(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """The checkpoints in `folder` that stock TRL wrote, oldest first."""
     return list(filter(is_stock, (folder / layout.checkpoint_name(step) for step in layout.checkpoint_steps(folder))))
 
 
@@ -39,7 +39,7 @@ def _adoption(run: Path) -> tuple[str, dict[str, str]] | None:
 
 
 def named_checkpoint(run: Path, name: StrPath) -> Path | None:
-    """The checkpoint that `name` means. None if the run began from it, so that the same launch again goes on."""
+    """The checkpoint that `name` means, or None if the run began from it and should now resume from its own."""
     source, files = _adoption(run) or ("", {})
     try:
         checkpoint = locate(run, name).absolute()
@@ -72,7 +72,7 @@ class Adopted:
 
     @classmethod
     def kept_in(cls, run: Path) -> "Adopted | None":
-        """The copy in a run that began from one, for a launch that finds no later checkpoint."""
+        """The stock checkpoint that `run` began from, if any. A launch uses it when the run has none of its own."""
         if (adoption := _adoption(run)) is None:
             return None
         (source, files), folder = adoption, run / layout.ADOPTED

@@ -50,7 +50,7 @@ def advantages(scores: Sequence[Sequence[Score]], settings: Mapping[str, Any]) -
 
 
 def _centred(values: list[Bounded | None], mean_over: int, spread_over: int | None) -> list[Bounded | None]:
-    """Each value less the mean of its run of `mean_over`, over the spread of its run of `spread_over`."""
+    """Subtract the mean of each block of `mean_over` values, and divide by the spread of each of `spread_over`."""
     means = [_moments(values[first : first + mean_over]) for first in range(0, len(values), mean_over)]
     width = spread_over or mean_over
     spreads = [_moments(values[first : first + width]) for first in range(0, len(values), width)]

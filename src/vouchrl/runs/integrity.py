@@ -15,7 +15,7 @@ from vouchrl.runs.plans import Plan, origin, read_plan
 
 
 def check_run(record: Record, findings: Findings) -> None:
-    """Digests of files are taken from `record`, which `file_problems` holds against the folder."""
+    """Check the run's seals and ledger. It trusts the file digests in `record`, which `file_problems` checks."""
     try:
         plan = read_plan(record.path.parent)
         _require(all(record.files.get(n) == d for n, d in plan["files"].items()), "the plan names other input files")

@@ -73,7 +73,7 @@ class Origin(NamedTuple):
 
     head: str
     step: int
-    """The step before the ledger's first: 0, or that of the stock checkpoint that the run began from."""
+    """The step at which the ledger starts: 0, or the step of the stock checkpoint that the run began from."""
 
 
 def origin(plan: Plan) -> Origin:

@@ -119,7 +119,7 @@ class RunWriter:
         return seal
 
     def _require_room_for(self, adopted: Adopted) -> None:
-        """The stock job's own folder will do, and its checkpoints are then set aside."""
+        """Refuse a folder that holds other work. The stock job's own is allowed, and its checkpoints are set aside."""
         self._require_free(stock_checkpoints(self.folder) if adopted.folder.parent.samefile(self.folder) else [])
         if not stock_checkpoints(self.folder) and newest_valid(self.folder)[0] is not None:
             raise InputError(f"{self.folder} holds a run that did not begin from {adopted.source}; use another folder")
@@ -195,7 +195,7 @@ class RunWriter:
         return None
 
     def _saved_entries(self, record: Record | None = None) -> list[Path]:
-        """What a script saved beside the run's own parts, by the last record."""
+        """The files that a script saved beside the run's own, according to the last record."""
         record, own = record or self._old_record(), {*(path.name for path in self._own_entries()), layout.CARD}
         names = {name.partition("/")[0] for name in record.files} if record else set()
         return [path for path in sorted(self.folder.iterdir()) if path.name in names - own]
@@ -350,7 +350,7 @@ class RunWriter:
         return files
 
     def _own_entries(self) -> list[Path]:
-        """What a run keeps in its folder, in the order in which it can be taken apart."""
+        """The run's own files and folders, in an order in which they can be removed safely."""
         checkpoints = map(layout.checkpoint_name, reversed(layout.folder_steps(self.folder)))
         return [path for name in (*_CLOSING, *checkpoints, *_PARTS) if (path := self.folder / name).exists()]
 

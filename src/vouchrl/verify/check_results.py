@@ -1,4 +1,4 @@
-"""A check's stored result, held against its own cases."""
+"""Checking that the stored result of an audit, a ceiling test or a probe follows from its own cases."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from vouchrl.evidence.record import TRIALS, Record
 
 
 def check_result(record: Record, nonce: str | None, findings: Findings) -> dict[str, Any]:
-    """The record's files must have passed. Returns what there is to say of it beside the findings."""
+    """Call it once the record's files have passed. Returns further keys for `verify`'s JSON, such as a headline."""
     try:
         result = record.result()
         if result["verdict"] != record.predicate["verdict"]:

@@ -32,7 +32,7 @@ class _Lineage:
     def __init__(self, record: Record) -> None:
         self._record, self.result = record, record.result()
         self.generation: int | None = None
-        """The one that is being checked."""
+        """The generation that is being checked."""
         frozen = self._read(PROTOCOL)
         if hashlib.sha256(frozen).hexdigest() != self.result["protocol_sha256"]:
             raise CheckFailed("the protocol is not the one that was frozen")
@@ -125,7 +125,7 @@ class _Lineage:
 
 
 def check_lineage(record: Record, findings: Findings) -> None:
-    """It also runs where files have changed, to name the first generation that is wrong."""
+    """This runs even if some files have changed, so that it can name the first generation that is wrong."""
     lineage = None
     try:
         lineage = _Lineage(record)

@@ -54,7 +54,7 @@ def _conclude(facts: Mapping[str, Any], tables: list[Table], nonce: str | None, 
 
 
 def check_probe(record: Record, nonce: str | None, findings: Findings) -> dict[str, Any]:
-    """The result, worked out again. The record's files must have passed."""
+    """Compute the probe's result again from its raw output. Call it once the record's files have passed."""
     result, folder = record.result(), record.path.parent
     tables = read_log(folder / RAW) if RAW in record.files else []
     again = _conclude(result, tables, nonce, findings)
@@ -86,7 +86,7 @@ def read_flat(path: Path) -> dict[str, Any]:
 
 
 def check_flat(stored: dict[str, Any], nonce: str | None, findings: Findings) -> dict[str, Any]:
-    """The result, worked out again. Empty where the file is too malformed for that."""
+    """Compute a flat file's result again from its raw output. It is empty if the file is too malformed."""
     if stored.get("sha256") == flat.checksum(stored):
         findings.checked.append("its sha256")
     else:

@@ -1,4 +1,4 @@
-"""The checks that every record gets, and the further ones of a run."""
+"""`verify`: the checks of every record's signature and files, and the choice of further checks by its kind."""
 
 import contextlib
 import os

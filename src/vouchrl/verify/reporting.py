@@ -1,4 +1,4 @@
-"""A report with fresh verdicts."""
+"""Writing a report, for which each record is verified again."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ _OUR_MARK = b'<meta name="generator" content="vouchrl">'
 
 
 def report(paths: Sequence[StrPath], out: Path | None = None, key: StrPath | None = None) -> Path:
-    """Write the page to `out`. By default one run's goes in its folder, and that of several in the current one."""
+    """Write the page to `out`. By default it goes in the run's folder, or in the current one for several runs."""
     sources = [record_path(path) for path in paths]
     if out is None:
         out = sources[0].with_name(REPORT) if [source.name for source in sources] == [RECORD] else Path(REPORT)

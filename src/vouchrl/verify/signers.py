@@ -1,4 +1,4 @@
-"""Who signed a file."""
+"""Checking who signed a file."""
 
 import contextlib
 import os

@@ -27,7 +27,7 @@ class _Sampled:
 
     episode: Episode
     trained_tokens: int
-    """Of its whole batch."""
+    """How many tokens the loss covers in the episode's whole batch."""
     logps: dict[Any, dict[str, Tensor]]
     """For each of the two trainers, the episode's row of each table that `logps_when_sampled` gave."""
 
@@ -55,7 +55,7 @@ def _distance(first: list[Tensor], second: list[Tensor]) -> float:
 class Stepper:
     """The weights follow the run's own path, which repeats bit for bit on the same machine.
 
-    A shadow copy follows stock TRL's gradients instead. How far the two part shows how far rounding alone can go.
+    A shadow copy follows stock TRL's gradients instead. The distance between the two measures rounding.
     """
 
     def __init__(self, run: Path, plan: Plan, base: str | None, scratch: str) -> None:
@@ -71,7 +71,7 @@ class Stepper:
         self._shadow = [weight for group in self._shadow_optimizer.param_groups for weight in group["params"]]
 
     def rounding(self) -> float:
-        """How far the shadow has parted from the weights since the last checkpoint."""
+        """The distance between the shadow copy and the weights, which has grown since the last checkpoint."""
         return _distance(self._shadow, self._weights)
 
     def step(self, step: Step) -> Measured:
@@ -92,7 +92,7 @@ class Stepper:
         return Measured(torch.cat([torch.empty(0), *gaps]), rate, *norms, _distance(before, self._weights))
 
     def go_on_from(self, checkpoint: Path) -> tuple[float, float]:
-        """Load `checkpoint`. Returns how far its weights were from ours, and its moments as a share of their size."""
+        """Load `checkpoint`. Returns the distance of its weights from ours, and the relative one of its moments."""
         ours = [weight.detach().clone() for weight in self._weights]
         moments = [moment.clone() for moment in self._moments()]
         self._load(checkpoint)

@@ -119,7 +119,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return SimpleNamespace(**{name: path.reason for name, path in self.fast_paths._asdict().items()})
 
     def _send_telemetry(self) -> None:
-        """Nothing calls out unasked."""
+        """TRL would report its use to the Hub here. vouchrl sends no telemetry."""
 
     # A training step. TRL's loop calls `_prepare_inputs` and `_compute_loss` for each micro-batch, and updates the
     # weights. `SessionCallback` then writes the step to the ledger.

@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import recipes
 import sealed
@@ -101,6 +102,78 @@ def test_a_temperature_that_a_callback_sets_is_followed_recorded_resumed_and_rep
     assert verify("run-4", regrade=True, replay="all")["verdict"] == "pass"
 
 
+def lowering(out, hook, name="temperature", **settings):
+    """A trainer whose callback lowers a generation setting at each `hook`. An epoch has three steps."""
+    trainer = sealed.trainer(out, **settings)
+    config = trainer.generation_config
+
+    def lower(*_, **__):
+        setattr(config, name, np.float64(getattr(config, name)) * 0.8)
+
+    trainer.add_callback(type("Lower", (TrainerCallback,), {hook: lower})())
+    return trainer
+
+
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end", "on_log"])
+def test_a_resume_is_exact_whichever_hook_changes_the_temperature(hook):
+    lowering("unbroken", hook).train()
+    for stop in (2, 3):
+        lowering(f"run-{stop}", hook).train(stop_after_step=stop)
+        lowering(f"run-{stop}", hook).train()
+        assert sealed.outcome(f"run-{stop}") == sealed.outcome("unbroken")
+    assert step_lines("unbroken")[-1]["sampling"]["temperature"] < 1
+
+
+@pytest.mark.parametrize("hook", ["on_save", "on_epoch_end"])
+def test_a_change_that_comes_too_late_for_its_checkpoint_is_warned_of(hook, caplog):
+    lowering("run", hook, "top_p").train()
+    assert caplog.text.count("so a resume from it would miss that") == 1 and "after checkpoint-3" in caplog.text
+
+
+def test_the_same_trainer_goes_back_to_an_earlier_checkpoints_settings():
+    trainer = sealed.trainer("run", save_steps=2)
+    changes = {"temperature": 0.3, "eos_token_id": list(range(2, 259, 2))}
+    trainer.add_callback(AtStep(4, lambda: vars(trainer.generation_config).update(changes)))
+    trainer.train()
+    first = sealed.outcome("run")
+    trainer.train("run/checkpoint-2")
+    assert sealed.outcome("run") == first and [line.get("sampling") for line in step_lines("run")][3:5] == [
+        None,
+        changes,
+    ]
+
+
+def test_a_fault_does_not_cut_a_callback_off_from_the_settings(no_pauses):
+    def fails_at_first(trainer_state, **keywords):
+        assert trainer_state.global_step != 2 or Path("mended").exists()
+        return sealed.varied(**keywords)
+
+    trainer = lowering("run", "on_step_begin", rewards=fails_at_first)
+    with pytest.raises(vouchrl.Fault):
+        trainer.train()
+    Path("mended").touch()
+    trainer.train()
+    lowering("unbroken", "on_step_begin", rewards=fails_at_first).train()
+    assert sealed.outcome("run") == sealed.outcome("unbroken")
+
+
+def test_a_temperature_that_the_loss_never_took_does_not_mislead_replay():
+    trainer = sealed.trainer("run", max_steps=2)
+    trainer.args.temperature = 0.5
+    trainer.train()
+    assert verify("run", replay="all")["verdict"] == "pass"
+
+
+def test_a_subclass_may_set_what_the_first_release_let_it_set():
+    class Mine(vouchrl.GRPOTrainer):
+        def _prepare_inputs(self, generation_batch):
+            self.record = self.outcome = self.generation_settings = self.saved_state = self._callback = "mine"
+            return super()._prepare_inputs(generation_batch=generation_batch)
+
+    trainer = sealed.train("run", kind=Mine, max_steps=1)
+    assert trainer.outcome["status"] == "finished" and trainer.record.kind == "run"
+
+
 @pytest.mark.parametrize("owners", [["generation_config"], ["generation_config", "args", None], ["args"], [None]])
 def test_a_changed_temperature_gives_stocks_gradient(owners):
     """Scripts set it on the generation settings, the arguments or the trainer, and TRL reads each somewhere else."""
@@ -142,6 +215,15 @@ def test_each_fast_path_has_a_switch(name):
         run("run")
     run("run", **{name: False})
     assert verify("run", replay="all")["verdict"] == "pass"
+
+
+def test_a_switch_is_refused_unless_it_is_a_bool_and_comes_before_the_run():
+    trainer = sealed.trainer("run")
+    with pytest.raises(vouchrl.InputError, match="must be True or False"):
+        trainer.set_fast_paths(sampler="off")
+    trainer.add_callback(AtStep(1, lambda: trainer.set_fast_paths(sampler=False)))
+    with pytest.raises(vouchrl.InputError, match="cannot be called during train"):
+        trainer.train()
 
 
 def test_with_every_fast_path_off_it_samples_and_trains_as_stock_does():

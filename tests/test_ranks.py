@@ -164,3 +164,8 @@ def test_two_nodes_and_two_replicas_of_which_one_is_cut_off():
     assert sealed.outcome("cut") == sealed.outcome("whole") and not sealed.events("whole", "fault")
     assert any(hosts.address(2) in event["message"] for event in sealed.events("cut", "fault"))
     assert any("probes/1" in text for text in vouchrl("verify", "whole")[1]["checked"])
+
+
+def test_a_generate_that_one_rank_wraps_is_recorded_and_the_run_replays(facts):
+    assert '"sampling":{"own_sampler":false}' in Path("one-wrapped/ledger/steps.jsonl").read_text()
+    assert vouchrl("verify", "one-wrapped", "--replay", "all")[1]["verdict"] == "pass"

@@ -16,6 +16,7 @@ import vouchrl
 from vouchrl import selfcheck
 from vouchrl.runs.plans import across_versions
 from vouchrl.train import compat
+from vouchrl.train.recipe import settings
 from vouchrl.train.trl import config_fields, internals
 from vouchrl.verify import verify
 
@@ -29,6 +30,15 @@ def test_the_tests_run_on_an_end_of_the_supported_range():
 
 def test_every_setting_of_trl_is_sorted_for_resume_and_replay():
     assert [f.name for f in dataclasses.fields(trl.GRPOConfig) if f.init and not config_fields.is_known(f.name)] == []
+
+
+def test_a_new_setting_is_not_known_by_how_its_name_begins():
+    assert not any(map(config_fields.is_known, ["log_prob_floor", "do_clip_advantages", "vllm_ratio_floor"]))
+
+
+def test_the_check_looks_for_every_private_method_that_we_override():
+    own = [name for name in vars(vouchrl.GRPOTrainer) if name[0] == "_" != name[1]]
+    assert {name for name in own if callable(getattr(trl.GRPOTrainer, name, None))} == set(internals.OVERRIDDEN)
 
 
 def test_the_behaviour_that_we_rely_on_holds(tmp_path):
@@ -119,7 +129,7 @@ def add_setting(monkeypatch):
 
         GRPOConfig.__module__, GRPOConfig.__qualname__ = "trl", "GRPOConfig"  # it is pickled into checkpoints
         monkeypatch.setattr(trl, "GRPOConfig", GRPOConfig)
-        monkeypatch.setattr("vouchrl.train.recipe.settings.GRPOConfig", GRPOConfig)
+        monkeypatch.setattr(settings, "GRPOConfig", GRPOConfig)
         monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", scaled)
         monkeypatch.setattr(internals, "_LIBRARIES", (*internals._LIBRARIES, __name__))  # as if TRL had written it
 
@@ -158,4 +168,4 @@ def test_a_replay_that_differs_on_another_trl_is_no_proof_of_forgery(monkeypatch
     assert verify("run", replay="all")["verdict"] == "fail"
     monkeypatch.setattr("vouchrl.verify.replay.version", lambda name: "1.99.0")
     result = verify("run", replay="all")
-    assert result["verdict"] == "inconclusive" and "this is trl 1.99.0" in result["undecided"][0]
+    assert result["verdict"] == "inconclusive" and "this is 1.99.0" in result["undecided"][0]

@@ -1,11 +1,14 @@
 """Several runs of a recipe under one torchrun, to import torch only once. It ends with rank 1 killed during a save."""
 
+import functools
 import json
 import os
 import signal
 import sys
 from pathlib import Path
 
+import sealed
+import tiny
 import torch.distributed as dist
 
 from vouchrl import VouchError, train
@@ -15,6 +18,7 @@ from vouchrl.train.trl.samplers import TransformersSampler
 
 RANK, FACTS = int(os.environ["RANK"]), {}
 data, server = sys.argv[1:]
+model = tiny.folder()  # once the ranks have joined, only the first would save it
 
 
 def run(out, recipe=data, settings=(), **options):
@@ -56,6 +60,10 @@ run("retried", settings={"env.reward": "ranks.py:fails_once_on_one", "grpo.max_s
 run("unloadable", settings={"env.reward": "one_sided.py:score"})
 run("slow", settings={"probe.max_bytes": "64K", "probe.floor": 1e6})
 run("sparse", server, {"env.reset": {"turns": 2, "rewards": [None, 1.0]}, "grpo.per_device_train_batch_size": 2})
+trainer = sealed.trainer("one-wrapped", model=model, max_steps=2)
+if RANK == 1:
+    trainer.model.generate = functools.partial(trainer.model.generate)
+trainer.train()
 TransformersSampler.sample = collective
 run("lockstep", server, {"grpo.fsdp": True, "env.eval_episodes": 3, "env.reset": {"turns": 3}, "env.max_context": 150})
 del os.environ["ACCELERATE_USE_FSDP"]  # accelerate sets it for the rest of the process

@@ -1,10 +1,9 @@
 """A check of the behaviour that vouchrl relies on in TRL and transformers. It trains a tiny model for a few seconds.
 
-`vouchrl.train.compat` runs this module on a version that is newer than those tested. If every check holds, its last
-line of output is TRL's default settings as JSON. Otherwise its last line on standard error says what failed.
+`vouchrl.train.compat` runs this module on a version that is newer than those tested. If a check fails, the last line on
+standard error says which. With `--defaults`, the last line of a successful run is TRL's default settings as JSON.
 """
 
-import inspect
 import json
 import os
 import sys
@@ -19,11 +18,13 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, set_seed
+from transformers.utils.logging import disable_progress_bar
 
 from vouchrl.core.episode import Environment, Episode, Policy
 from vouchrl.core.errors import CheckFailed, described
 from vouchrl.evidence.canonical import plain
 from vouchrl.train.recipe.environment_trainer import environment_trainer
+from vouchrl.train.trl.internals import OVERRIDDEN
 from vouchrl.train.trl.trainer import GRPOTrainer
 from vouchrl.verify import verify
 
@@ -86,9 +87,8 @@ def _trained(trainer: Any, **options: Any) -> torch.Tensor:
 
 def check_overrides() -> None:
     """Each method that the adapter overrides must still exist, or else the override would never be called."""
-    for name, member in vars(GRPOTrainer).items():
-        if name.startswith("_") and inspect.isfunction(member) and name in member.__code__.co_names:  # it calls super
-            _require(hasattr(trl.GRPOTrainer, name), f"TRL's trainer no longer has {name}")
+    for name in OVERRIDDEN:
+        _require(hasattr(trl.GRPOTrainer, name), f"TRL's trainer no longer has {name}")
 
 
 def check_against_stock(folder: Path, tokenizer: Any, **settings: Any) -> None:
@@ -142,13 +142,15 @@ def check(folder: Path) -> None:
 
 
 def main() -> None:
+    disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VOUCHRL_KEY"] = str(Path(scratch, "signing.key"))
         try:
             check(Path(scratch))
         except Exception as error:  # another version of a library may raise anything
             sys.exit(str(error) if isinstance(error, CheckFailed) else described(error))
-        print(json.dumps(plain(trl.GRPOConfig(scratch, use_cpu=True, bf16=False).to_dict())))
+        defaults = trl.GRPOConfig(scratch, use_cpu=True, bf16=False).to_dict()
+    print(json.dumps(plain(defaults)) if sys.argv[1:] == ["--defaults"] else "All checks hold.")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def note(run: Path, event: str, **facts: Any) -> None:
 
 
 def _drop_torn_line(file: Any) -> None:
-    """A kill or a full disk may have cut the last line short."""
+    """Remove the last line if a kill or a full disk has cut it short."""
     end = file.seek(0, os.SEEK_END)
     whole = end
     while whole and os.pread(file.fileno(), 1, whole - 1) != b"\n":

@@ -45,7 +45,7 @@ class TaskBinding:
                 "training changed %s, which no checkpoint holds; it starts again as at launch", ", ".join(fresh)
             )
 
-    def in_terms_of(self, old: Plan, bound: dict[str, Any]) -> dict[str, Any]:
+    def comparable_with(self, old: Plan, bound: dict[str, Any]) -> dict[str, Any]:
         """This launch's `bound`, to be compared with that of the run which it is to resume."""
         then = old["bound"]
         if old["format"] == 1:

@@ -133,7 +133,7 @@ class RunWriter:
 
     def _compare(self, seal: Record, extend: bool, weights: str) -> None:
         old = read_plan(self._home)
-        now = across_versions(old["bound"], self._binding.in_terms_of(old, self.plan["bound"]), self._defaults)
+        now = across_versions(old["bound"], self._binding.comparable_with(old, self.plan["bound"]), self._defaults)
         sides = old["bound"] | seal_of(seal)["length"], now
         # An older release may have kept a value that is now known to be a secret.
         bound = differences(*({name: blanked(value) for name, value in side.items()} for side in sides))
@@ -284,7 +284,7 @@ class RunWriter:
         sync(self.folder)
         return facts
 
-    def warn_if_spoilt(self) -> None:
+    def warn_if_checkpoint_changed(self) -> None:
         """Say at once if a callback has changed the newest checkpoint, and not only when it is needed."""
         if self.seal is None:
             return

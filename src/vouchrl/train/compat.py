@@ -65,7 +65,8 @@ def _checked(names: str, fix: str) -> dict[str, Any]:
     if not (result := file.read_bytes() if file.is_file() else b""):
         alone = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCH.match(name)}
         alone |= {"VOUCHRL_IN_SELFCHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run([sys.executable, "-P", "-m", "vouchrl.selfcheck"], capture_output=True, env=alone)
+        command = [sys.executable, "-P", "-m", "vouchrl.selfcheck", "--defaults"]
+        done = subprocess.run(command, capture_output=True, env=alone, stdin=subprocess.DEVNULL)
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise InputError(f"{names} is not supported, since a check of it failed ({one_line(cause)}); run: {fix}")

@@ -7,7 +7,7 @@ from typing import Any
 from vouchrl.grading.bindings import bind
 from vouchrl.runs.plans import value_name
 
-EARLIER = collections.defaultdict[tuple[str, str | None], set[str | None]](set)
+DIGESTS_BEFORE_TRAINING = collections.defaultdict[tuple[str, str | None], set[str | None]](set)
 """For a bound name and its digest, the digests that it had before training changed it in this process.
 
 A launch binds values as they are before training, so this is what lets the same process resume afterwards.
@@ -28,7 +28,8 @@ class GraderState:
 
     def close(self) -> None:
         for name, after in self._changes().items():
-            EARLIER[name, after] |= {self._before.get(name), *EARLIER[name, self._before.get(name)]}
+            before = self._before.get(name)
+            DIGESTS_BEFORE_TRAINING[name, after] |= {before, *DIGESTS_BEFORE_TRAINING[name, before]}
 
     def _digests(self) -> dict[str, str]:
         return {value_name(name, key): d for name, one in self._code().items() for key, d in bind(one).digests.items()}

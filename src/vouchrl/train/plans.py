@@ -112,10 +112,10 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "model": facts,
         "env": tasks.env,
         "lora": adapter,
-        "grpo": settings,
+        "grpo": settings | {"temperature": trainer.loss_temperature},
         "fast_paths": trainer.fast_paths.as_json(),
-        "own_advantages": internals.computes_own(trainer, "advantages"),
-        "own_rewards": internals.computes_own(trainer, "rewards"),
+        "own_advantages": internals.is_overridden(trainer, "advantages"),
+        "own_rewards": internals.is_overridden(trainer, "rewards"),
         "own_sampler": trainer.fast_paths.sampler.enabled and trainer.rollout_func is None,
         "against_replay": _against_replay(trainer),
         "bound": plain(bound),
@@ -125,7 +125,9 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
 
 def sampling_settings(trainer: Any) -> dict[str, Any]:
     """The generation settings that a run is bound to at launch, and that a callback may change later."""
-    return {name: value for name, value in trainer.generation_settings().items() if name not in _FREE_OF_GENERATION}
+    return {
+        name: value for name, value in trainer.merged_generation_config().items() if name not in _FREE_OF_GENERATION
+    }
 
 
 def bound_defaults(trainer: Any) -> dict[str, list[Any]]:
@@ -157,7 +159,7 @@ def _against_replay(trainer: Any) -> str | None:
     reasons = {
         "dropout was on, and its draws are not in the ledger": dropout_is_on(trainer.model) or args.neftune_noise_alpha,
         "the script gave its own optimiser or schedule": _given_optimizer(trainer),
-        "a subclass changed the loss or the optimiser": internals.computes_own(trainer, "updates"),
+        "a subclass changed the loss or the optimiser": internals.is_overridden(trainer, "updates"),
         "images are not in the ledger": isinstance(trainer.processing_class, ProcessorMixin),
         "the loss corrected for vLLM's sampler": args.use_vllm and args.vllm_importance_sampling_correction,
         "float16's loss scaling is not in the ledger": args.fp16,

@@ -23,7 +23,7 @@ _REFERENCE = "reference.pt"
 
 @dataclass
 class SavedState:
-    """Each rank has its own."""
+    """The trainer state that one rank adds to a checkpoint."""
 
     micro_step: int
     epoch_start: tuple[int, int]

@@ -18,7 +18,7 @@ from vouchrl.runs import format_1
 from vouchrl.runs.plans import value_name
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
 from vouchrl.train.digests import tensors_digest
-from vouchrl.train.grader_state import EARLIER
+from vouchrl.train.grader_state import DIGESTS_BEFORE_TRAINING
 from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.internals import standalone_tools
 
@@ -50,7 +50,7 @@ class ScriptTasks(TaskSource):
                 tasks.inputs[source] = module.encode()
             tasks.env["graders"].append({"file": source, "name": "grader"})
         tasks.env["single_turn"] = all(name.startswith("reward.") for name in modules)
-        tasks.earlier = {name: set(EARLIER.get((name, now), ())) for name, now in tasks.bound.items()}
+        tasks.earlier = {name: set(DIGESTS_BEFORE_TRAINING.get((name, now), ())) for name, now in tasks.bound.items()}
         return tasks
 
     def user_code(self, trainer: Any) -> dict[str, Any]:

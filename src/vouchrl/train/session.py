@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
@@ -24,8 +24,8 @@ from vouchrl.report import write_report_of_closed_run
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import Seal, seal_of
 from vouchrl.runs.events import note
-from vouchrl.runs.ledger import StepLine, episode_row, write_part
-from vouchrl.runs.plans import Plan, differences, read_plan, value_name
+from vouchrl.runs.ledger import Part, StepLine, episode_row, write_part
+from vouchrl.runs.plans import Plan, read_plan, value_name
 from vouchrl.runs.writer import RunWriter
 from vouchrl.train import plans, ranks
 from vouchrl.train.checkpoint_weights import require_same_model
@@ -38,17 +38,27 @@ from vouchrl.train.wandb_runs import continue_wandb
 Resume = str | os.PathLike[str] | bool | None
 
 # A second `train()` of one trainer finds these changed by the training itself.
-_CHANGED_BY_TRAINING = ("model.generation", "model.reference", "model.start", "optimizer")
+_CHANGED_BY_TRAINING = ("grpo.temperature", "model.generation", "model.reference", "model.start", "optimizer")
 
 log = logging.getLogger(__name__)
 
 
+class _RankStep(NamedTuple):
+    """What a rank tells rank 0 at the end of a step."""
+
+    part: Part
+    micro_batches: list[list[str]]
+    sampling: list[dict[str, Any]]
+    faults: list[dict[str, Any]]
+
+
 class Session:
-    """Every rank has one, and rank 0's writes all but the other ranks' episodes.
+    """One launch of a run. Each rank writes its own episodes, and rank 0 writes everything else.
 
     Attributes:
         step: the last step that has ended.
         seal: the seal of the newest checkpoint.
+        planned_sampling: the generation settings that the run began with.
         stopped_by: the number of the signal that has stopped the run, or 0.
         outcome: the run's status and the facts for its record, once it has been closed.
         record: on rank 0, the signed record, once the run has been closed.
@@ -57,7 +67,7 @@ class Session:
     def __init__(
         self, folder: Path, stop_after: int | None = None, gpg_key: str | None = None, first_plan: Plan | None = None
     ) -> None:
-        """`first_plan` is that of the trainer's session before this one."""
+        """`first_plan` is the plan of this trainer's earlier `train()` call, if there was one."""
         self.folder, self.stop_after = folder.absolute(), stop_after
         self.first_plan, self._gpg_key = first_plan, gpg_key
         self.step = self.stopped_by = 0
@@ -66,11 +76,12 @@ class Session:
         self.record: Record | None = None
         self._run: RunWriter | None = None
         self._secrets: list[str | None] = []
-        self._planned_sampling: dict[str, Any] = {}
+        self.planned_sampling: dict[str, Any] = {}
+        self._plans_own_sampler = False
         self._graders, self._signals = GraderState(dict, self._note_grader_state), StopSignals()
         # What the current step has gathered for the ledger and the log.
         self._episodes: list[Episode] = []
-        self._sampling: dict[str, Any] = {}
+        self._sampling: list[dict[str, Any]] = []
         self._faults: list[dict[str, Any]] = []
 
     @contextlib.contextmanager
@@ -80,10 +91,10 @@ class Session:
         The block must set `outcome` or raise, and the record is written either way. If a signal
         has stopped the run, this then raises `Stopped`.
         """
-        self._secrets = [trainer.args.hub_token, *trainer.task_source.secrets]
+        self._secrets = [trainer.args.hub_token, *trainer.run_tasks.secrets]
         with _disk_faults(self.folder), ranks.lost_ranks_as_faults(), contextlib.ExitStack() as lock:
             opening = ranks.on_main_rank(lambda: self._open(trainer, lock, resume, extend))
-            checkpoint, self.seal, self.step, self._planned_sampling = opening
+            checkpoint, self.seal, self.step, self.planned_sampling = opening
             with self._signals, retry.watching(self._note_fault):
                 try:
                     ranks.on_all_ranks(self._require_shared_folder)
@@ -105,7 +116,7 @@ class Session:
         require_signing(self._gpg_key)
         self.folder.mkdir(parents=True, exist_ok=True)
         lock.enter_context(locked(self.folder))
-        weights, tasks = trained_digest(trainer.model), trainer.task_source.bind(trainer)
+        weights, tasks = trained_digest(trainer.model), trainer.run_tasks.bind(trainer)
         now = plans.describe(trainer, tasks, weights)
         plan = copy.deepcopy(now)
         if self.first_plan is not None:
@@ -123,7 +134,7 @@ class Session:
             run.start(trainer.save_start, adopted)
         else:
             self.first_plan = plan
-            trainer.task_source.check_resumable(trainer, seal)
+            trainer.run_tasks.check_resumable(trainer, seal)
             run.resume(seal)
             run.prune(args.save_total_limit, run.best_step())  # a kill may have come between sealing and pruning
             continue_wandb(self.folder, args)
@@ -135,7 +146,7 @@ class Session:
         if declared := sorted(value_name(grader, name) for grader, names in tasks.state.items() for name in names):
             self.note("grader_state", names=declared)
         stored = read_plan(self.folder)
-        sampling = stored["bound"]["model.generation"] | {"own_sampler": stored["own_sampler"]}
+        sampling, self._plans_own_sampler = stored["bound"]["model.generation"], stored["own_sampler"]
         checkpoint = run.seal.path.parent if run.seal else adopted and self.folder / layout.ADOPTED
         return checkpoint, run.seal and seal_of(run.seal), run.ledger.position()["step"], sampling
 
@@ -150,37 +161,36 @@ class Session:
         with contextlib.closing(self._graders):
             yield
 
-    def sampling_changes(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Those of the generation `settings` that differ from the plan's."""
-        changed = differences(self._planned_sampling, plain(settings))
-        return {name: settings.get(name) for name in changed if name != "own_sampler"}
-
-    def add_batch(self, episodes: Sequence[Episode], settings: dict[str, Any], own_sampler: bool) -> None:
-        """Keep a training batch for the ledger, with how its sampling differed from the plan's."""
+    def add_batch(self, episodes: Sequence[Episode], sampling_changes: dict[str, Any], own_sampler: bool) -> None:
+        """Keep a training batch for the ledger, with how it was sampled."""
         self._episodes += episodes
-        self._sampling |= self.sampling_changes(settings)
-        if own_sampler != self._planned_sampling.get("own_sampler"):
-            self._sampling["own_sampler"] = own_sampler
+        self._sampling.append(sampling_changes | {"own_sampler": own_sampler})
 
     def end_step(self, line: StepLine, reward_weights: list[float], seconds: float) -> bool:
         """Write the step that has just ended, given this rank's `line`. Returns whether the run is to stop at it."""
         began, self.step = time.perf_counter(), line["step"]
         rows = [episode_row(episode, self.step, reward_weights) for episode in self._episodes]
         part = ranks.on_all_ranks(lambda: write_part(self.folder, ranks.rank(), rows))
-        written = ranks.gather((part, line["micro_batches"], self._faults))
-        if self._sampling:
-            line["sampling"] = plain(self._sampling)
-        self._episodes, self._sampling, self._faults = [], {}, []
+        written = ranks.gather(_RankStep(part, line["micro_batches"], self._sampling, self._faults))
+        self._episodes, self._sampling, self._faults = [], [], []
         # A signal that comes after the ranks have compared notes counts at the next step.
         self.stopped_by = max(ranks.all_gather(self._signals.received))
         if self._run is not None:
-            for fault in (fault for _, _, own in written for fault in own):
+            for fault in (fault for own in written for fault in own.faults):
                 log.warning("%s; it went on", fault["message"])
                 self.note("fault", **fault)
-            line["micro_batches"] = [micro_batch for _, own, _ in written for micro_batch in own]
-            self._run.ledger.append(line, [part for part, _, _ in written])
+            line["micro_batches"] = [micro_batch for own in written for micro_batch in own.micro_batches]
+            if sampling := self._sampling_of([batch for own in written for batch in own.sampling]):
+                line["sampling"] = sampling
+            self._run.ledger.append(line, [own.part for own in written])
             self.note("step", step=self.step, seconds=seconds, ledger_seconds=time.perf_counter() - began)
         return bool(self.stopped_by) or (self.stop_after is not None and self.step >= self.stop_after)
+
+    def _sampling_of(self, batches: list[dict[str, Any]]) -> dict[str, Any]:
+        """How a step's batches, on all ranks, were sampled otherwise than the plan says."""
+        changes = {name: value for batch in batches for name, value in batch.items() if name != "own_sampler"}
+        is_own = all(batch["own_sampler"] for batch in batches)
+        return changes | ({"own_sampler": is_own} if batches and is_own != self._plans_own_sampler else {})
 
     def is_sealed(self, step: int) -> bool:
         return self.seal is not None and self.seal["step"] == step
@@ -210,9 +220,9 @@ class Session:
 
         self.seal = ranks.on_main_rank(seal)
 
-    def warn_if_spoilt(self) -> None:
+    def warn_if_checkpoint_changed(self) -> None:
         if self._run is not None:
-            self._run.warn_if_spoilt()
+            self._run.warn_if_checkpoint_changed()
 
     def why_no_step_follows(self, step: int, max_steps: int) -> str | None:
         if step >= max_steps:

@@ -8,7 +8,7 @@ from vouchrl.runs.task_binding import TaskBinding
 
 
 class TaskSource(Protocol):
-    """The trainer calls these in order. All but `bind` have defaults that do nothing."""
+    """What the trainer needs from a script's or a recipe's tasks. Only `bind` is required."""
 
     secrets: Sequence[str | None] = ()
     """Values that must not be stored, besides those that the detector of secrets finds."""

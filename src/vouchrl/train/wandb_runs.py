@@ -15,7 +15,7 @@ def continue_wandb(run: Path, args: Any) -> None:
             wandb.init(**place, name=args.run_name, resume="allow")
 
 
-def wandb_place(args: Any) -> dict[str, Any] | None:
+def wandb_run_ids(args: Any) -> dict[str, Any] | None:
     if "wandb" in args.report_to:
         import wandb
 

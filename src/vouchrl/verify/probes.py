@@ -27,7 +27,7 @@ def _figures(value: Any) -> Any:
     return [_figures(item) for item in value] if isinstance(value, list) else value
 
 
-def _hold(stored: Mapping[str, Any], again: Mapping[str, Any], keys: Sequence[str], findings: Findings) -> None:
+def _compare(stored: Mapping[str, Any], again: Mapping[str, Any], keys: Sequence[str], findings: Findings) -> None:
     if differing := [key for key in keys if _figures(stored.get(key)) != _figures(plain(again[key]))]:
         findings.problem(f"these do not follow from the raw output: {', '.join(differing)}")
     elif again["source"] != "bundle":
@@ -58,7 +58,7 @@ def check_probe(record: Record, nonce: str | None, findings: Findings) -> dict[s
     result, folder = record.result(), record.path.parent
     tables = read_log(folder / RAW) if RAW in record.files else []
     again = _conclude(result, tables, nonce, findings)
-    _hold(result, again, _FIGURES, findings)
+    _compare(result, again, _FIGURES, findings)
     for item in result["evidence"]:
         name = f"{attachments.FOLDER}/{item['filename']}"
         if name not in record.files or _figures(attachments.describe(item["type"], folder / name)) != _figures(item):
@@ -96,7 +96,7 @@ def check_flat(stored: dict[str, Any], nonce: str | None, findings: Findings) ->
         facts["started_utc"] = stored["bundled_utc" if facts["source"] == "bundle" else "started_utc"]
         again = _conclude(facts, read_stream(io.StringIO(stored.get("raw_output", ""))), nonce, findings)
         fields = {**dict.fromkeys(flat.MEASUREMENT), **flat.derived_fields(again), "verdict": again["verdict"]}
-        _hold({**stored, "verdict": facts["verdict"]}, {**again, **fields}, list(fields), findings)
+        _compare({**stored, "verdict": facts["verdict"]}, {**again, **fields}, list(fields), findings)
     except MALFORMED as error:
         findings.problem(f"it is malformed ({described(error)})")
         return {}

@@ -14,6 +14,7 @@ from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
+from vouchrl.runs.events import read_events
 from vouchrl.runs.ledger import Step, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.compat import minor
@@ -110,11 +111,14 @@ class _Judge:
 
     def _fail(self, fault: str, step: int, span: tuple[int, int]) -> None:
         """TRL's loss changes between versions, so a difference shows forgery only on the run's own minor version."""
-        then, now = str(self._plan["recorded"]["package.trl"]), version("trl")
-        if minor(then) == minor(now):
-            self._findings.problem(fault, step, span)
+        moves = [event.get("changes", {}).get("package.trl", []) for event in read_events(self._run)]
+        used = [self._plan["recorded"]["package.trl"], *itertools.chain(*moves)]
+        if others := [then for then in used if minor(then) != minor(version("trl"))]:
+            self._findings.undecided.append(
+                f"replay: {fault}; the run used trl {others[0]}, and this is {version('trl')}"
+            )
         else:
-            self._findings.undecided.append(f"replay: {fault}; the run began on trl {then}, and this is trl {now}")
+            self._findings.problem(fault, step, span)
 
     def _conclude(self, compared: int) -> None:
         findings, last = self._findings, self._record.predicate["step"]
@@ -150,17 +154,18 @@ class _Judge:
         span, checkpoint = self._span, self._run / layout.checkpoint_name(step)
         rounding = self._stepper.rounding()
         with as_sealed(checkpoint) as sealed:
-            gap, moments_gap = self._stepper.go_on_from(sealed)
+            gap, moments_gap = self._stepper.load_and_compare(sealed)
         self._span = _Span(step + 1)
         where = f"the weights of {checkpoint.name}"
         size = f"{gap / span.update:.2g} typical updates" if span.update else f"{gap:.2g}"
         if trained_digest(self._stepper.own.model) != _sealed_weights(checkpoint):
-            fault = f"{where} are not those that its seal names"
-        elif not (self._is_precise or span.is_exact) and gap > _VISIBLE * span.update:
+            self._findings.problem(f"{where} are not those that its seal names", span.first, (span.first, step))
+            return False
+        if not (self._is_precise or span.is_exact) and gap > _VISIBLE * span.update:
             # In low precision one flipped rounding grows with each step, further than the shadow need have gone.
             self._doubts.append(f"{where} are {size} away, which this precision cannot tell from rounding")
             return True
-        elif not gap <= _MARGIN * rounding + _NEGLIGIBLE * span.update:
+        if not gap <= _MARGIN * rounding + _NEGLIGIBLE * span.update:
             fault = f"{where} are {size} away from where steps {span.first} to {step} lead"
         elif not moments_gap <= 0.25 and (self._is_precise or span.is_exact):
             fault = f"the optimiser state of {checkpoint.name} does not follow from steps {span.first} to {step}"

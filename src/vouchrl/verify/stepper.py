@@ -76,7 +76,7 @@ class Stepper:
 
     def step(self, step: Step) -> Measured:
         has_logprobs = step.own_sampler(self._plan)
-        gaps = [self._take_in(list(map(recorded_episode, rows)), has_logprobs) for rows in step.batches()]
+        gaps = [self._add_batch(list(map(recorded_episode, rows)), has_logprobs) for rows in step.batches()]
         micro_batches = [[self._sampled[name] for name in names] for names in step.line["micro_batches"]]
         stock, own = (self._gradient(trainer, micro_batches) for trainer in (self._stock, self.own))
         norms = _norm(stock), _norm(own), _distance(stock, own)
@@ -91,7 +91,7 @@ class Stepper:
             self._sampled = {name: row for name, row in self._sampled.items() if row.episode.batch == newest}
         return Measured(torch.cat([torch.empty(0), *gaps]), rate, *norms, _distance(before, self._weights))
 
-    def go_on_from(self, checkpoint: Path) -> tuple[float, float]:
+    def load_and_compare(self, checkpoint: Path) -> tuple[float, float]:
         """Load `checkpoint`. Returns the distance of its weights from ours, and the relative one of its moments."""
         ours = [weight.detach().clone() for weight in self._weights]
         moments = [moment.clone() for moment in self._moments()]
@@ -152,7 +152,7 @@ class Stepper:
         return gradient
 
     @torch.no_grad()
-    def _take_in(self, episodes: list[Episode], has_logprobs: bool) -> Tensor:
+    def _add_batch(self, episodes: list[Episode], has_logprobs: bool) -> Tensor:
         """Compute what TRL computes when it samples a batch. Returns the gaps to the ledger's log-probabilities."""
         batch = batch_of(episodes, self._padding, tokens := self._padding.trained_tokens(episodes))
         tables = {trainer: logps_when_sampled(trainer, batch) for trainer in (self._stock, self.own)}

@@ -37,13 +37,13 @@ class FastPaths(NamedTuple):
         cls, config: Any, args: Any, adapter: Any, generation_settings: dict[str, Any], off: Mapping[str, str]
     ) -> "FastPaths":
         """`off` gives the reason for each path that the user, or what they did to the model, has turned off."""
-        model = _against_model(config, args, adapter)
-        packing = model or _against_packing(config, args) or off.get("packed_loss")
+        model = _why_no_fast_path(config, args, adapter)
+        packing = model or _why_no_packing(config, args) or off.get("packed_loss")
         return cls(
-            FastPath(model or _against_sampler(args, generation_settings) or off.get("sampler")),
+            FastPath(model or _why_no_sampler(args, generation_settings) or off.get("sampler")),
             FastPath(packing),
-            FastPath(packing or _against_skipping(args) or off.get("skipping")),
-            FastPath(packing or _against_regrouping(args) or off.get("regrouping")),
+            FastPath(packing or _why_no_skipping(args) or off.get("skipping")),
+            FastPath(packing or _why_no_regrouping(args) or off.get("regrouping")),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -58,13 +58,15 @@ class FastPaths(NamedTuple):
 
 
 def turned_off(switches: Mapping[str, bool]) -> dict[str, str]:
-    """The `off` of `FastPaths.of`, from a user's switches."""
+    """Check a user's switches, and return a reason for each path that is off."""
     if unknown := sorted(switches.keys() - set(FastPaths._fields)):
         raise InputError(f"there is no fast path {unknown[0]!r}; they are {', '.join(FastPaths._fields)}")
+    if wrong := [name for name, is_on in switches.items() if not isinstance(is_on, bool)]:
+        raise InputError(f"the switch of the fast path {wrong[0]!r} must be True or False")
     return {name: "the fast path is turned off" for name, is_on in switches.items() if not is_on}
 
 
-def _against_model(config: Any, args: Any, peft_config: Any) -> str | None:
+def _why_no_fast_path(config: Any, args: Any, peft_config: Any) -> str | None:
     """Why neither the sampler nor the packed loss can run this model."""
     if config.model_type not in MODEL_TYPES:
         return f"model type {config.model_type!r} is not among those tested"
@@ -89,7 +91,7 @@ def _against_model(config: Any, args: Any, peft_config: Any) -> str | None:
     return None
 
 
-def _against_sampler(args: Any, generation_settings: dict[str, Any]) -> str | None:
+def _why_no_sampler(args: Any, generation_settings: dict[str, Any]) -> str | None:
     """Why TRL has to do the sampling, given a supported model."""
     if args.use_vllm or args.use_transformers_continuous_batching:
         return "another generation engine is configured"
@@ -98,7 +100,7 @@ def _against_sampler(args: Any, generation_settings: dict[str, Any]) -> str | No
     return None
 
 
-def _against_packing(config: Any, args: Any) -> str | None:
+def _why_no_packing(config: Any, args: Any) -> str | None:
     """Why TRL has to compute the log-probabilities, given a supported model."""
     coefficient = args.router_aux_loss_coef
     if coefficient is None:
@@ -108,14 +110,14 @@ def _against_packing(config: Any, args: Any) -> str | None:
     return None
 
 
-def _against_skipping(args: Any) -> str | None:
+def _why_no_skipping(args: Any) -> str | None:
     """Why an episode without advantage still has a gradient, or changes the others'."""
     if args.beta != 0:
         return "the KL term gives every episode a gradient"
     return _couples_episodes(args)
 
 
-def _against_regrouping(args: Any) -> str | None:
+def _why_no_regrouping(args: Any) -> str | None:
     """Why moving an episode to another micro-batch of the same step would change the gradient."""
     if args.loss_type not in _MICRO_BATCH_FREE_LOSSES:
         return f"the {args.loss_type} loss is normalised by micro-batch"

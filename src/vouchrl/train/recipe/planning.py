@@ -88,7 +88,7 @@ class Setup:
             trainer = environment_trainer(model, self.tasks.environment, self.tasks.context, args, **parts)
         except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
             raise InputError(f"TRL refuses these settings: {one_line(error)}") from error
-        trainer.task_source = self.tasks
+        trainer.run_tasks = self.tasks
         trainer.set_fast_paths(**self.recipe.fast_paths)
         return trainer
 

@@ -24,7 +24,8 @@ _IRRELEVANT = {
 def unsupported_settings(settings: Mapping[str, Any]) -> list[str]:
     """The generation settings that `Decoding` would ignore, or cannot sample with."""
     unknown = sorted(settings.keys() - _UNDERSTOOD - _IRRELEVANT)
-    return unknown + ["temperature"] * (settings.get("temperature", 1) <= 0 and settings.get("do_sample", True))
+    is_frozen = settings.get("temperature", 1) <= 0 and settings.get("do_sample", True)
+    return [*unknown, "temperature"] if is_frozen else unknown
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Decoding:
     greedy: bool = False
     temperature: float = 1.0
     loss_temperature: float = 1.0
-    """The temperature of the reported log-probabilities. TRL's loss keeps its first, whatever sampling does later."""
+    """The temperature of the reported log-probabilities. TRL's loss keeps the one that the trainer was built with."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0

@@ -11,13 +11,14 @@ from vouchrl.train.compat import require_supported
 
 # A resume may change these settings of place, logging and speed. All others are bound, those that TRL adds included.
 _FREE_PREFIXES = (
-    "activation_checkpointing", "dataloader_", "ddp_", "do_", "eval_", "gradient_checkpointing", "hub_", "log_",
-    "logging_", "save_", "trackio_", "vllm_server_",
+    "activation_checkpointing", "dataloader_", "ddp_", "eval_", "gradient_checkpointing", "hub_", "log_completions",
+    "log_level", "logging_", "save_", "trackio_", "vllm_server_",
 )  # fmt: skip
 _FREE = {
-    "batch_eval_metrics", "bf16_full_eval", "debug", "disable_tqdm", "enable_jit_checkpoint", "fp16_full_eval",
-    "greater_is_better", "ignore_data_skip", "include_for_metrics", "include_num_input_tokens_seen",
-    "load_best_model_at_end", "local_rank", "metric_for_best_model", "model_init_kwargs", "num_completions_to_print",
+    "batch_eval_metrics", "bf16_full_eval", "debug", "disable_tqdm", "do_eval", "do_predict", "do_train",
+    "enable_jit_checkpoint", "fp16_full_eval", "greater_is_better", "ignore_data_skip", "include_for_metrics",
+    "include_num_input_tokens_seen", "load_best_model_at_end", "local_rank", "log_multimodal", "log_on_each_node",
+    "log_unique_prompts", "metric_for_best_model", "model_init_kwargs", "num_completions_to_print",
     "num_generations_eval", "output_dir", "pad_to_multiple_of", "per_device_eval_batch_size", "prediction_loss_only",
     "project", "push_to_hub", "report_to", "restore_callback_states_from_checkpoint", "resume_from_checkpoint",
     "run_name", "skip_memory_metrics", "torch_empty_cache_steps", "trust_remote_code", "use_cache", "use_cpu",
@@ -36,7 +37,7 @@ REPLAYED = (
     "vespo_lambda_pos", "warmup_steps", "weight_decay",
 )  # fmt: skip
 # Replay needs none of these. They shape the episodes, which the ledger holds, or they rule replay out.
-_OTHERS = {
+_NOT_REPLAYED = {
     "accelerator_config", "auto_find_batch_size", "average_tokens_across_devices", "cache_implementation",
     "chat_template_kwargs", "data_seed", "deepspeed", "ds3_gather_for_generation", "fp16", "fsdp", "fsdp_config",
     "full_determinism", "generation_batch_size", "generation_kwargs", "gradient_accumulation_steps", "label_names",
@@ -45,8 +46,10 @@ _OTHERS = {
     "parallelism_config", "remove_unused_columns", "repetition_penalty", "reward_weights", "scale_rewards",
     "shuffle_dataset", "steps_per_generation", "tf32", "top_k", "top_p", "train_sampling_strategy",
     "transformers_continuous_batching_config", "use_liger_kernel", "use_transformers_continuous_batching",
-    "use_transformers_paged", "use_vllm",
+    "use_transformers_paged", "use_vllm", "vllm_enable_sleep_mode", "vllm_max_model_length", "vllm_mode",
+    "vllm_model_impl", "vllm_structured_outputs_regex", "vllm_tensor_parallel_size",
 }  # fmt: skip
+_NOT_REPLAYED_PREFIXES = ("torch_compile", "vllm_importance_sampling_")
 
 
 def is_free(name: str) -> bool:
@@ -54,7 +57,7 @@ def is_free(name: str) -> bool:
 
 
 def is_known(name: str) -> bool:
-    return is_free(name) or name in REPLAYED or name in _OTHERS or name.startswith(("torch_compile", "vllm_"))
+    return is_free(name) or name in REPLAYED or name in _NOT_REPLAYED or name.startswith(_NOT_REPLAYED_PREFIXES)
 
 
 def defaults(config: Any) -> dict[str, list[Any]]:
@@ -65,6 +68,6 @@ def defaults(config: Any) -> dict[str, list[Any]]:
 
 
 def unknown_settings(settings: Mapping[str, Any]) -> list[str]:
-    """Those that the installed TRL has and this vouchrl does not know, unless they are at their defaults."""
+    """The names of the settings that vouchrl does not know, and that are not at their defaults."""
     new = [f.name for f in dataclasses.fields(trl.GRPOConfig) if f.init and f.name in settings and not is_known(f.name)]
     return [name for name in new if plain(settings[name]) not in defaults(trl.GRPOConfig)[name]]

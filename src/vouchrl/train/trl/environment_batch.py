@@ -27,7 +27,8 @@ def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -
     is_exact = sampler.is_exact
     del sampler  # this frees its cache before the forward passes that follow
 
-    own = [[math.nan if score is None else score for score in episode.scores.values()] for episode in episodes]
+    names = trainer.reward_func_names
+    own = [[math.nan if (score := e.scores[name]) is None else score for name in names] for e in episodes]
     scores = torch.tensor(ranks.concatenated(own), dtype=torch.float32, device=trainer.args.device)
     advantages, spread = advantages_of(scores, trainer.reward_weights.to(scores.device), trainer.args)
     for episode, advantage in zip(episodes, advantages[ranks.rank() * len(own) :].tolist(), strict=False):

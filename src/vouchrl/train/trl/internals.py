@@ -14,6 +14,14 @@ CONFIG_ORIGIN = ("_from_model_config", "_name_or_path")
 CHECKPOINTING = ("gradient", "activation")[hasattr(TrainingArguments, "activation_checkpointing")] + "_checkpointing"
 """The name of the setting, which transformers 5.23 changed."""
 
+OVERRIDDEN = (
+    "_calculate_rewards", "_compute_loss", "_generate", "_generate_and_score_completions", "_generate_single_turn",
+    "_get_grad_norm", "_get_output_dir", "_get_per_token_logps_and_entropies", "_get_train_sampler", "_load_best_model",
+    "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_prepare_inputs", "_run_epoch", "_save",
+    "_save_checkpoint", "_send_telemetry",
+)  # fmt: skip
+"""The private methods of TRL's trainer that ours overrides."""
+
 _HOOKS = {
     "advantages": ["_generate_and_score_completions"],
     "rewards": ["_calculate_rewards"],
@@ -28,7 +36,7 @@ def _is_foreign(function: Any) -> bool:
     return package not in _LIBRARIES or (hasattr(function, "__wrapped__") and _is_foreign(function.__wrapped__))
 
 
-def computes_own(trainer: Any, what: str) -> bool:
+def is_overridden(trainer: Any, what: str) -> bool:
     """Whether a script has replaced how the trainer computes its "advantages", "rewards" or "updates"."""
     return any(_is_foreign(getattr(trainer, method)) for method in _HOOKS[what])
 

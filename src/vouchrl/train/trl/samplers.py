@@ -13,7 +13,7 @@ from vouchrl.train.trl.internals import patched
 
 
 class TransformersSampler(Sampler):
-    """The first request's seed seeds the whole call, and there are no log-probabilities."""
+    """Samples with `generate`. It uses the first request's seed alone, and returns no log-probabilities."""
 
     def __init__(self, trainer: Any, greedy: bool) -> None:
         self._trainer, self._greedy, self.is_collective = trainer, greedy, trainer.use_vllm or is_sharded(trainer.args)
@@ -32,7 +32,7 @@ class TransformersSampler(Sampler):
 
 
 class VllmSampler(TransformersSampler):
-    """Its log-probabilities come from other kernels than the loss's, and may be those of a truncated distribution."""
+    """Samples with vLLM, whose log-probabilities come from other kernels than the loss's, and may be truncated."""
 
     def _limited_to(self, limit: int) -> Any:
         greedy = {"temperature": 0.0} if self._greedy else {}

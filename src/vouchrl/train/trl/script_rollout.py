@@ -44,7 +44,7 @@ class ScriptRollout:
         for row, episode in enumerate(self.episodes):
             episode.prompt, episode.prompt_ids = prompts[row], list(map(int, prompt_ids[row]))
             episode.completion_ids = list(map(int, completion_ids[row]))
-            episode.mask = [1] * len(completion_ids[row]) if masks is None else list(map(_exact, masks[row]))
+            episode.mask = [1] * len(completion_ids[row]) if masks is None else list(map(_mask_value, masks[row]))
             said = completions[row]
             episode.messages = [{"role": "assistant", "content": said}] if isinstance(said, str) else said
             episode.logprobs = None if logprobs is None else as_floats(logprobs[row])
@@ -101,6 +101,6 @@ def _guard(name: str, grader: Any, faults: list[VouchError]) -> Any:
     return grader if isinstance(grader, nn.Module) else call_async if is_async_callable(grader) else call
 
 
-def _exact(value: Any) -> Any:
+def _mask_value(value: Any) -> Any:
     """A mask's entry as an int if it is one, so that 0.5 is refused and not rounded."""
     return int(value) if int(value) == value else float(value)

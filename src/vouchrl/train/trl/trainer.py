@@ -34,11 +34,11 @@ from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
 from vouchrl.train.loss.checks import Checks, CollapseWatch
 from vouchrl.train.loss.packed import fill_in_skipped, packed_logps
 from vouchrl.train.models import bare, generation_settings, is_finite, is_sharded
-from vouchrl.train.plans import sampling_settings
 from vouchrl.train.rollouts.episodes import Rollouts, new_episodes
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.samplers.protocol import Sampler
+from vouchrl.train.sampling_changes import SamplingChanges
 from vouchrl.train.saved_state import SavedState
 from vouchrl.train.script_tasks import ScriptTasks
 from vouchrl.train.session import Resume, Session
@@ -48,7 +48,7 @@ from vouchrl.train.trl.environment_batch import environment_batch
 from vouchrl.train.trl.internals import generate_is_replaced, patched
 from vouchrl.train.trl.samplers import TransformersSampler, VllmSampler
 from vouchrl.train.trl.script_rollout import ScriptRollout, guarded_scores
-from vouchrl.train.wandb_runs import wandb_place
+from vouchrl.train.wandb_runs import wandb_run_ids
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ def _then_sign_again(name: str) -> Any:
     def method(self: "GRPOTrainer", *args: Any, **kwargs: Any) -> None:
         getattr(super(GRPOTrainer, self), name)(*args, **kwargs)
         self.run_session.sign_again()
+        self.record = self.run_session.record
 
     return functools.wraps(getattr(trl.GRPOTrainer, name))(method)
 
@@ -73,13 +74,16 @@ class GRPOTrainer(trl.GRPOTrainer):
         micro_batches: the episodes of each micro-batch of the current optimiser step.
         audit: gives the result of the reward's audit. It is called when a run starts, and not when one resumes.
         probe: the record of a probe of the fabric, to keep in the run.
+        outcome: the run's status, the digest of its weights and its checks, once `train` has returned.
+        record: on rank 0, the run's signed record, once `train` has returned.
         env_rollouts: plays a recipe's episodes. It is None for a script, whose episodes TRL's own methods make.
     """
 
     audit: Callable[[], Mapping[str, Any]] | None = None
     probe: Path | None = None
+    record: Record | None = None
     env_rollouts: Rollouts | None = None
-    task_source: TaskSource = ScriptTasks()
+    run_tasks: TaskSource = ScriptTasks()
     fast_paths: FastPaths
     fast_paths_off: Mapping[str, str] = {}
     optimizer: Any
@@ -94,24 +98,16 @@ class GRPOTrainer(trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.checks, self._collapse, self.run_session = Checks(), CollapseWatch(), Session(Path(self.args.output_dir))
+        self.sampling_changes = SamplingChanges(self)
+        self.outcome: dict[str, Any] = {}
         self.episodes: list[Episode] = []
         self.micro_batches: list[list[Episode]] = []
         self._evaluation_batches, self._epoch_start, self._micro_batches_step = 0, (0, 0), -1
-        self._loss_temperature = self.args.temperature  # TRL has built it into the model's head
-        self._callback: SessionCallback | None = None
+        self.loss_temperature = self.args.temperature  # TRL has built it into the model's head
+        self._session_callback, self._has_trained = SessionCallback(self), False
         self._choose_fast_paths()
 
     functools.update_wrapper(__init__, trl.GRPOTrainer.__init__, assigned=())  # so that it shows TRL's signature
-
-    @property
-    def outcome(self) -> dict[str, Any]:
-        """The run's status, the digest of its weights and its checks, once `train` has returned."""
-        return self.run_session.outcome
-
-    @property
-    def record(self) -> Record | None:
-        """On rank 0, the run's signed record, once `train` has returned."""
-        return self.run_session.record
 
     @property
     def obstacles(self) -> SimpleNamespace:
@@ -124,16 +120,17 @@ class GRPOTrainer(trl.GRPOTrainer):
     # A training step. TRL's loop calls `_prepare_inputs` and `_compute_loss` for each micro-batch, and updates the
     # weights. `SessionCallback` then writes the step to the ledger.
 
-    def _prepare_inputs(self, rows: Any) -> Any:
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
         """The next micro-batch, from a new generation batch if the last one is used up."""
         if not self.model.training:
-            return super()._prepare_inputs(rows)
+            return super()._prepare_inputs(generation_batch)
         is_new = self._step % (self.args.steps_per_generation * self.num_iterations) == 0 or not self._buffered_inputs
         if is_new and self.fast_paths.regrouping.enabled:
             with profiling_context(self, "_prepare_inputs"):
-                self._buffered_inputs = micro_batches(self._generate_and_score_completions(rows), self.args, self._step)
+                batch = self._generate_and_score_completions(generation_batch)
+                self._buffered_inputs = micro_batches(batch, self.args, self._step)
         elif is_new:
-            super()._prepare_inputs(rows)
+            super()._prepare_inputs(generation_batch)
         inputs = self._buffered_inputs[self._step % self.args.steps_per_generation]
         self._note_micro_batch(inputs, is_new)
         return inputs
@@ -151,7 +148,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             self.checks.check_logprobs(batch, batch["old_per_token_logps"], loss_mask(batch), self)
         if self.model.training:
             self.episodes = episodes
-            self.run_session.add_batch(episodes, sampling_settings(self), is_exact)
+            self.run_session.add_batch(episodes, self.sampling_changes.read(), is_exact)
             self._collapse.add(episodes)
         return batch
 
@@ -240,14 +237,15 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
-        if self._callback is not None:
-            self._callback.grad_norm = grad_norm
+        self._session_callback.grad_norm = grad_norm
         return grad_norm
 
     # Fast paths and samplers
 
     def set_fast_paths(self, **switches: bool) -> None:
         """Turn fast paths off, or on again, as in `set_fast_paths(sampler=False)`. Call it before `train`."""
+        if self.is_in_train:
+            raise InputError("a run is bound to its fast paths, so set_fast_paths cannot be called during train()")
         self.fast_paths_off = turned_off(dict.fromkeys(self.fast_paths_off, False) | switches)
         self._choose_fast_paths()
 
@@ -256,7 +254,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         off = {"sampler": "the model's `generate` is wrapped or replaced"} if generate_is_replaced(self.model) else {}
         adapter, before = getattr(self.model, "active_peft_config", None), vars(self).get("fast_paths")
         off |= self.fast_paths_off
-        paths = FastPaths.of(self.model.config, self.args, adapter, self.generation_settings(), off)
+        paths = FastPaths.of(self.model.config, self.args, adapter, self.merged_generation_config(), off)
         if paths != before and (paths.sampler.enabled or paths.packed_loss.enabled):
             for model in filter(None, [self.model, self.ref_model]):
                 attention.install(model)
@@ -264,15 +262,15 @@ class GRPOTrainer(trl.GRPOTrainer):
             log.warning(notice)
         self.fast_paths = paths
 
-    def generation_settings(self) -> dict[str, Any]:
+    def merged_generation_config(self) -> dict[str, Any]:
         return generation_settings(self.model.generation_config, getattr(self, "generation_config", None))
 
     def new_sampler(self, greedy: bool = False) -> Sampler:
         """A sampler for the weights as they are now."""
         if not self.fast_paths.sampler.enabled:
             return (VllmSampler if self.use_vllm else TransformersSampler)(self, greedy)
-        settings = self.generation_settings() | ({"do_sample": False} if greedy else {})
-        return PrefixSampler(bare(self.model), Decoding.from_settings(settings, self._loss_temperature))
+        settings = self.merged_generation_config() | ({"do_sample": False} if greedy else {})
+        return PrefixSampler(bare(self.model), Decoding.from_settings(settings, self.loss_temperature))
 
     def state_for_graders(self) -> SimpleNamespace:
         """The trainer's state as plain data."""
@@ -306,11 +304,13 @@ class GRPOTrainer(trl.GRPOTrainer):
         folder = Path(super()._get_output_dir(trial))
         session = self.run_session = Session(folder, stop_after_step, sign, self.run_session.first_plan)
         self._prepare_launch()
-        with session.opened(self, resume_from_checkpoint, extend) as checkpoint:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._end_launch)
+            checkpoint = stack.enter_context(session.opened(self, resume_from_checkpoint, extend))
             if checkpoint is None:
                 self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
             try:
-                self.task_source.start(self, resumed=checkpoint is not None)
+                self.run_tasks.start(self, resumed=checkpoint is not None)
                 sealed_files = as_sealed(checkpoint) if checkpoint else contextlib.nullcontext()
                 with self._following_graders(), sealed_files as sealed:
                     output = super().train(sealed and str(sealed), trial, ignore_keys_for_eval)
@@ -318,7 +318,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 weights = seal["weights_sha256"] if seal and seal["step"] == step else self.weights_digest()
                 session.outcome = {
                     "status": "finished" if step >= self.state.max_steps else "stopped",
-                    **self.task_source.results(self),
+                    **self.run_tasks.results(self),
                     "weights_sha256": weights,
                     "checks": dataclasses.asdict(Checks.total(ranks.all_gather(self.checks))),
                 }
@@ -329,26 +329,30 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _prepare_launch(self) -> None:
         self.args.ignore_data_skip, self._micro_batches_step = False, -1
-        if self._callback is None:
+        if not self._has_trained:
             self._was_given_optimizer = self.optimizer is not None or self.lr_scheduler is not None
         elif not self._was_given_optimizer:
             # Drop the optimiser that an earlier `train()` made, so that a new run starts clean. A resume loads its own.
             self.optimizer = self.lr_scheduler = None
-        self._callback = SessionCallback(self)
+        self._session_callback, self._has_trained = SessionCallback(self), True
         self.remove_callback(SessionCallback)
-        self.add_callback(self._callback)  # after the script's own, so that it sees what they did
+        self.add_callback(self._session_callback)  # after the script's own, so that it sees what they did
         self._choose_fast_paths()
+
+    def _end_launch(self) -> None:
+        self.outcome, self.record = self.run_session.outcome, self.run_session.record
+        self.is_in_train = False  # the loop leaves this set after an error
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if self.is_in_train else self._following_graders():
             return super().evaluate(*args, **kwargs)
 
     def _following_graders(self) -> contextlib.AbstractContextManager[None]:
-        return self.run_session.following_graders(lambda: self.task_source.user_code(self))
+        return self.run_session.following_graders(lambda: self.run_tasks.user_code(self))
 
     def _run_epoch(self, **loop: Any) -> None:
         if self.state.global_step == 0:
-            self.task_source.before_first_step(self)
+            self.run_tasks.before_first_step(self)
         if self.run_session.why_no_step_follows(self.state.global_step, self.state.max_steps):
             self.control.should_training_stop = True  # resumed at its end, where the loop would take one more step
             return
@@ -361,11 +365,13 @@ class GRPOTrainer(trl.GRPOTrainer):
                 loop |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": self._step - first}
         if loop["epoch"] != epoch:
             self._epoch_start = loop["epoch"], self._step
+        else:
+            self._session_callback.restore_sampling()  # `on_epoch_begin` has been called for this epoch a second time
         if loop["epoch"] == loop["epochs_trained"]:
             # Draw the orders of the epochs that are past. TRL's sampler would otherwise repeat the first one's.
             for _ in range(loop["epoch"] if getattr(self._data_sampler, "shuffle", False) else 0):
                 torch.randperm(self._data_sampler.num_samples, generator=self._data_sampler.generator)
-            if place := wandb_place(self.args):
+            if place := wandb_run_ids(self.args):
                 self.run_session.note("wandb", **place)
         super()._run_epoch(**loop)
 
@@ -382,7 +388,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def weights_digest(self) -> str | None:
         return None if is_sharded(self.args) else trained_digest(self.model)
 
-    def saved_state(self) -> SavedState:
+    def grpo_state(self) -> SavedState:
         is_inside_batch = self._step % (self.args.steps_per_generation * self.num_iterations) != 0
         return SavedState(
             self._step,
@@ -390,7 +396,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._buffered_inputs if is_inside_batch else [],
             self._evaluation_batches,
             *copy.deepcopy((self.checks, self.env_rollouts.curriculum if self.env_rollouts else None)),
-            self.run_session.sampling_changes(sampling_settings(self)),
+            self.sampling_changes.read(),
         )
 
     def save_start(self, folder: Path) -> None:
@@ -414,16 +420,17 @@ class GRPOTrainer(trl.GRPOTrainer):
         def save(staged: Path) -> None:
             with patched(self, _staging=staged.parent), patched(self.args, push_to_hub=False):
                 super(GRPOTrainer, self)._save_checkpoint(model, trial)
-            self.saved_state().save(staged, self.ref_model if self.args.sync_ref_model else None, is_sharded(self.args))
+            self.grpo_state().save(staged, self.ref_model if self.args.sync_ref_model else None, is_sharded(self.args))
 
-        if self._callback is not None and not self.run_session.is_sealed(self.state.global_step):
+        if self._has_trained and not self.run_session.is_sealed(self.state.global_step):
             self.run_session.seal_checkpoint(self, save)
+            self._session_callback.sealed_sampling = self.sampling_changes.read()
             if self.args.push_to_hub:
                 self._push_from_checkpoint(str(self.run_session.folder / checkpoint_name(self.state.global_step)))
 
     def _seal_last_step(self, error: Exception, trial: Any) -> None:
         """After a fault, seal the finished steps. That needs every rank, and weights that have not diverged."""
-        last, step = self._callback and self._callback.last, self.state.global_step
+        last, step = self._session_callback.last, self.state.global_step
         if ranks.size() == 1:
             is_fault = isinstance(error, Fault | OSError | MemoryError)
         else:  # an error of any other library reaches the other ranks as a fault
@@ -444,14 +451,14 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     # Loading
 
-    def restore(self, saved: SavedState) -> None:
-        # An empty buffer and not None, at which TRL would work out the micro-step itself, wrongly after a short step.
+    def restore_grpo_state(self, saved: SavedState) -> None:
+        # The buffer may be empty, but not None: TRL would then compute the micro-step, wrongly after a short step.
         self._step, self._epoch_start, self._buffered_inputs = saved.micro_step, saved.epoch_start, saved.buffered
         self._evaluation_batches, self.checks = saved.evaluation_batches, saved.checks
         self.episodes = [episode for batch in saved.buffered for episode in batch["episodes"]]
         if self.env_rollouts is not None:
             self.env_rollouts.curriculum = saved.curriculum
-        vars(getattr(self, "generation_config", self.model.generation_config)).update(saved.sampling)
+        self.sampling_changes.write(saved.sampling)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if is_sharded(self.args) or not checkpoint_weights.load_converted(self.model, Path(resume_from_checkpoint)):
@@ -460,8 +467,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        if self._callback is not None:
-            self._callback.last = None
+        self._session_callback.last = None
         best = Path(self.state.best_model_checkpoint)
         with as_sealed(best) as sealed, patched(self.state, best_model_checkpoint=str(sealed)):
             super()._load_best_model()
@@ -473,7 +479,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         if session.seal is not None:
             super()._load_optimizer_and_scheduler(checkpoint)
             reference = self.ref_model if args.sync_ref_model else None
-            self.restore(SavedState.load(Path(checkpoint), reference, args.device))
+            self.restore_grpo_state(saved := SavedState.load(Path(checkpoint), reference, args.device))
+            self._session_callback.sealed_sampling = saved.sampling
             if session.seal["weights_sha256"] != self.weights_digest():
                 raise CheckFailed(f"{Path(checkpoint).name} did not load as the weights that were sealed")
         else:  # a stock checkpoint has none of our state, which follows from its step

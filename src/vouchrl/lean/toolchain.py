@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vouchrl.core.cache import cache_folder
 from vouchrl.core.errors import Fault, InputError, one_line
 
 OLDEST = (4, 33, 0)
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 def home() -> Path:
     if named := os.environ.get("VOUCHRL_LEAN_HOME"):
         return Path(named).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vouchrl" / "lean"
+    return cache_folder("lean")
 
 
 def installed(name: str) -> Path | None:

@@ -9,9 +9,9 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
+from vouchrl.core.cache import cache_folder
 from vouchrl.core.errors import InputError, one_line
 from vouchrl.core.extras import require_extra
 from vouchrl.evidence.canonical import digest
@@ -61,7 +61,7 @@ def require_supported() -> dict[str, Any]:
 def _checked(names: str, fix: str) -> dict[str, Any]:
     """Run the check, unless it has passed on these versions before. It has a process of its own, outside any ranks."""
     key = digest([version(name) for name in (*SUPPORTED, "accelerate", "peft", "torch", "vouchrl")])
-    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vouchrl", "checked", f"{key}.json")
+    file = cache_folder("checked") / f"{key}.json"
     if not (result := file.read_bytes() if file.is_file() else b""):
         alone = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCH.match(name)}
         alone |= {"VOUCHRL_IN_SELFCHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}

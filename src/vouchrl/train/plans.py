@@ -116,7 +116,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "fast_paths": trainer.fast_paths.as_json(),
         "own_advantages": internals.is_overridden(trainer, "advantages"),
         "own_rewards": internals.is_overridden(trainer, "rewards"),
-        "own_sampler": trainer.fast_paths.sampler.enabled and trainer.rollout_func is None,
+        "own_sampler": trainer.uses_own_sampler,
         "against_replay": _against_replay(trainer),
         "bound": plain(bound),
         "recorded": plain(recorded),

@@ -77,7 +77,7 @@ class _Judge:
         self._span = _Span(origin(plan).step + 1)
         self._doubts: list[str] = []
         self.replayed = 0
-        self._without_logprobs = 0
+        self._all_have_logprobs = True
 
     def replay(self, most: int | None) -> None:
         findings, checkpoints, compared = self._findings, set(layout.checkpoint_steps(self._run)), 0
@@ -92,7 +92,7 @@ class _Judge:
             )
             measured = self._stepper.step(step)
             self.replayed += 1
-            self._without_logprobs += not step.own_sampler(self._plan)
+            self._all_have_logprobs &= step.own_sampler(self._plan)
             log.info("replayed step %d of %d", step.number, self._record.predicate["step"])
             if (fault := self._step_fault(step, measured)) and not drifted:
                 self._fail(f"step {step.number}: {fault}", step.number, (self._span.first, step.number))
@@ -125,7 +125,7 @@ class _Judge:
         if self._doubts:
             findings.undecided.append(f"replay: {self._doubts[0]}")
         else:
-            what = "log-probabilities and gradient norms" if not self._without_logprobs else "gradient norms"
+            what = "log-probabilities and gradient norms" if self._all_have_logprobs else "gradient norms"
             findings.checked.append(f"the {what} of {self.replayed} steps are consistent with stock TRL's loss")
             findings.checked += [f"the weights of {compared} checkpoints follow from those steps"] if compared else []
         if self._span.first <= last:

@@ -1,17 +1,14 @@
-"""Following TRL's loop from step to step, for the ledger and for sealing the last whole step after a fault."""
+"""Following TRL's loop from step to step, for the run's session."""
 
-import copy
 import logging
 import math
-import random
 import time
 from typing import Any
 
-import numpy as np
-import torch
 from transformers import TrainerCallback
 
 from vouchrl.runs.ledger import StepLine
+from vouchrl.train.trl.last_step import LastStep
 
 _TOO_LATE = (
     "a callback changed the generation settings after checkpoint-%d was sealed, so a resume from it would miss that; "
@@ -19,32 +16,6 @@ _TOO_LATE = (
 )
 
 log = logging.getLogger(__name__)
-
-
-class LastStep:
-    """The trainer's state at the end of a step.
-
-    Until its update, the next step changes no weight and no optimiser state, so this needs no copy of those.
-    """
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._device, self._saved = trainer, trainer.args.device, trainer.grpo_state()
-        names = ("entropy_coef", "_last_world_entropy")
-        self._fields = {name: copy.copy(getattr(trainer, name)) for name in names if hasattr(trainer, name)}
-        self._tokens_seen = trainer.state.num_input_tokens_seen
-        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        is_cpu = self._device.type == "cpu"
-        self._accelerator = None if is_cpu else torch.get_device_module(self._device).get_rng_state(self._device)
-
-    def restore(self) -> None:
-        vars(self._trainer).update(self._fields)
-        self._trainer.restore_grpo_state(self._saved)
-        self._trainer.state.num_input_tokens_seen = self._tokens_seen
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        if self._accelerator is not None:
-            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
 
 
 class SessionCallback(TrainerCallback):
@@ -68,6 +39,7 @@ class SessionCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._began, self._epoch = time.perf_counter(), state.epoch
+        self._trainer.micro_batches = []
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.last = None
@@ -98,9 +70,10 @@ class SessionCallback(TrainerCallback):
         self._warn_of_late_changes(state)
 
     def _warn_of_late_changes(self, state: Any) -> None:
-        is_sealed = self._trainer.run_session.is_sealed(step := state.global_step)
-        if is_sealed and step < state.max_steps and self._trainer.sampling_changes.read() != self.sealed_sampling:
-            self.sealed_sampling = self._trainer.sampling_changes.read()
+        if not self._trainer.run_session.is_sealed(step := state.global_step) or step >= state.max_steps:
+            return
+        if (changes := self._trainer.sampling_changes.read()) != self.sealed_sampling:
+            self.sealed_sampling = changes
             log.warning(_TOO_LATE, step)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -12,7 +12,7 @@ CONFIG_ORIGIN = ("_from_model_config", "_name_or_path")
 """The keys of a model's configurations that only say where those came from."""
 
 CHECKPOINTING = ("gradient", "activation")[hasattr(TrainingArguments, "activation_checkpointing")] + "_checkpointing"
-"""The name of the setting, which transformers 5.23 changed."""
+"""The name of the setting, which differs between the supported versions of transformers."""
 
 OVERRIDDEN = (
     "_calculate_rewards", "_compute_loss", "_generate", "_generate_and_score_completions", "_generate_single_turn",

@@ -17,7 +17,7 @@ from transformers.trainer_utils import has_length
 from trl.extras.profiling import profiling_context
 
 from vouchrl.core.episode import Episode
-from vouchrl.core.errors import CheckFailed, Fault, InputError, described
+from vouchrl.core.errors import CheckFailed, InputError
 from vouchrl.core.secrets import blanked, is_secret_name
 from vouchrl.core.seeds import derive_seed
 from vouchrl.evidence.files import share_like_folder
@@ -33,7 +33,7 @@ from vouchrl.train.fast.paths import FastPaths, turned_off
 from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
 from vouchrl.train.loss.checks import Checks, CollapseWatch
 from vouchrl.train.loss.packed import fill_in_skipped, packed_logps
-from vouchrl.train.models import bare, generation_settings, is_finite, is_sharded
+from vouchrl.train.models import bare, generation_settings, is_sharded
 from vouchrl.train.rollouts.episodes import Rollouts, new_episodes
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.prefix import PrefixSampler
@@ -46,6 +46,7 @@ from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.callback import SessionCallback
 from vouchrl.train.trl.environment_batch import environment_batch
 from vouchrl.train.trl.internals import generate_is_replaced, patched
+from vouchrl.train.trl.last_step import seal_last_step
 from vouchrl.train.trl.samplers import TransformersSampler, VllmSampler
 from vouchrl.train.trl.script_rollout import ScriptRollout, guarded_scores
 from vouchrl.train.wandb_runs import wandb_run_ids
@@ -102,7 +103,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.outcome: dict[str, Any] = {}
         self.episodes: list[Episode] = []
         self.micro_batches: list[list[Episode]] = []
-        self._evaluation_batches, self._epoch_start, self._micro_batches_step = 0, (0, 0), -1
+        self._evaluation_batches, self._epoch_start = 0, (0, 0)
         self.loss_temperature = self.args.temperature  # TRL has built it into the model's head
         self._session_callback, self._has_trained = SessionCallback(self), False
         self._choose_fast_paths()
@@ -124,7 +125,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         """The next micro-batch, from a new generation batch if the last one is used up."""
         if not self.model.training:
             return super()._prepare_inputs(generation_batch)
-        is_new = self._step % (self.args.steps_per_generation * self.num_iterations) == 0 or not self._buffered_inputs
+        is_new = self._step % self._micro_steps_per_batch == 0 or not self._buffered_inputs
         if is_new and self.fast_paths.regrouping.enabled:
             with profiling_context(self, "_prepare_inputs"):
                 batch = self._generate_and_score_completions(generation_batch)
@@ -160,9 +161,13 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     # The parts of a step
 
+    @property
+    def _micro_steps_per_batch(self) -> int:
+        return int(self.args.steps_per_generation * self.num_iterations)
+
     def _new_episodes(self, count: int) -> list[Episode]:
         if self.model.training:
-            number = self._step // (self.args.steps_per_generation * self.num_iterations)
+            number = self._step // self._micro_steps_per_batch
             return new_episodes(derive_seed(self.args.seed, "train"), number, count, self.num_generations)
         number, self._evaluation_batches = self._evaluation_batches, self._evaluation_batches + 1
         return new_episodes(derive_seed(self.args.seed, "eval"), number, count, self.num_generations_eval)
@@ -172,13 +177,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         for batch in self._buffered_inputs if is_new and "episodes" in inputs else []:
             for episode, advantage in zip(batch["episodes"], batch["advantages"].tolist(), strict=True):
                 episode.advantage = advantage if isinstance(advantage, float) else None
-        if self._micro_batches_step != self.state.global_step:
-            self.micro_batches, self._micro_batches_step = [], self.state.global_step
         self.micro_batches.append(inputs.get("episodes", []))
 
     def _script_batch(self, episodes: list[Episode], rows: list[dict[str, Any]]) -> tuple[Batch, bool]:
-        is_ours = self.fast_paths.sampler.enabled and self.rollout_func is None
-        rollout = ScriptRollout(episodes, self.new_sampler() if is_ours else None)
+        rollout = ScriptRollout(episodes, self.new_sampler() if self.uses_own_sampler else None)
         # Wrapped on the instance, so that it sees the scores after any subclass has shaped them.
         names = distinct_names(self.reward_func_names)
         record = functools.partial(rollout.record_scores, self._calculate_rewards, names)
@@ -262,6 +264,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             log.warning(notice)
         self.fast_paths = paths
 
+    @property
+    def uses_own_sampler(self) -> bool:
+        return self.fast_paths.sampler.enabled and self.rollout_func is None
+
     def merged_generation_config(self) -> dict[str, Any]:
         return generation_settings(self.model.generation_config, getattr(self, "generation_config", None))
 
@@ -323,12 +329,12 @@ class GRPOTrainer(trl.GRPOTrainer):
                     "checks": dataclasses.asdict(Checks.total(ranks.all_gather(self.checks))),
                 }
             except Exception as error:
-                self._seal_last_step(error, trial)
+                seal_last_step(self, self._session_callback.last, error, trial)
                 raise
         return output
 
     def _prepare_launch(self) -> None:
-        self.args.ignore_data_skip, self._micro_batches_step = False, -1
+        self.args.ignore_data_skip = False
         if not self._has_trained:
             self._was_given_optimizer = self.optimizer is not None or self.lr_scheduler is not None
         elif not self._was_given_optimizer:
@@ -389,7 +395,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return None if is_sharded(self.args) else trained_digest(self.model)
 
     def grpo_state(self) -> SavedState:
-        is_inside_batch = self._step % (self.args.steps_per_generation * self.num_iterations) != 0
+        is_inside_batch = self._step % self._micro_steps_per_batch != 0
         return SavedState(
             self._step,
             self._epoch_start,
@@ -427,27 +433,6 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._session_callback.sealed_sampling = self.sampling_changes.read()
             if self.args.push_to_hub:
                 self._push_from_checkpoint(str(self.run_session.folder / checkpoint_name(self.state.global_step)))
-
-    def _seal_last_step(self, error: Exception, trial: Any) -> None:
-        """After a fault, seal the finished steps. That needs every rank, and weights that have not diverged."""
-        last, step = self._session_callback.last, self.state.global_step
-        if ranks.size() == 1:
-            is_fault = isinstance(error, Fault | OSError | MemoryError)
-        else:  # an error of any other library reaches the other ranks as a fault
-            is_fault = getattr(error, "is_shared", False) and not isinstance(error, CheckFailed | InputError)
-        if not last or not is_fault or self.run_session.is_sealed(step):
-            return
-        try:
-            if all(ranks.all_gather(is_finite(self.model))):
-                last.restore()
-                self._save_checkpoint(self.model_wrapped, trial)
-                sequel = "so the same launch again goes on from there"
-                if self.args.save_only_model:
-                    sequel = "but save_only_model leaves nothing to resume from"
-                log.warning("sealed step %d, %s", step, sequel)
-                self.callback_handler.on_save(self.args, self.state, self.control)
-        except Exception as second:  # the first error is the one to raise
-            log.warning("could not seal step %d: %s", step, described(second))
 
     # Loading
 

@@ -1,15 +1,18 @@
 """Small sealed runs through the drop-in, and a forger who seals and signs again what it has changed."""
 
-import hashlib
+import copy
 import json
 import random
+import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import tiny
 import twins
 
 import vouchrl
-from vouchrl.evidence.files import file_digest
+from vouchrl.evidence.canonical import digest
+from vouchrl.evidence.files import entries, file_digest, file_digests
 from vouchrl.evidence.record import read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages
@@ -64,19 +67,40 @@ def rescore(rows, plan):
         row.update(reward=sum(own), advantage=advantage)
 
 
-def forge(run, change=lambda step, plan: None, weights=None):
-    """Apply `change` to each step, then mend every digest, seal and signature. `weights` has new digests by step."""
-    plan, record, weights = read_plan(run), read_record(run / "record.json").predicate, weights or {}
-    steps = list(read_steps(run, origin(plan)))
-    ledger, previous = LedgerWriter(run, origin(plan)), file_digest(run / layout.PLAN)
+def forge(run, change=None, weights=None, *, plan=None, seal=None, record=None):
+    """Edit a run, then mend every digest, seal and signature, as its owner could.
+
+    `change` edits each step and `plan`, `seal` and `record` their own JSON. `weights` has new digests by step.
+    """
+    old, facts, weights = read_plan(run), read_record(run / "record.json").predicate, weights or {}
+    steps, new = list(read_steps(run, origin(old))), read_plan(run)
+    new["files"] = file_digests(
+        run, [name for name in entries(run) if name.startswith(("inputs/", "start/", "adopted/"))]
+    )
+    plan and plan(new)
+    (run / layout.PLAN).write_text(json.dumps(new))
+    ledger = LedgerWriter(run, origin(old)._replace(head=digest(new["bound"])))
+    previous = planned = file_digest(run / layout.PLAN)
     for step in steps:
-        change(step, plan)
-        ledger.append(step.line, [write_part(run, 0, step.episodes)])
+        change and change(step, old)
+        share = len(step.episodes) // len(step.line["parts"])
+        cuts = [rank * share for rank in range(len(step.line["parts"]))] + [None]
+        ledger.append(step.line, [write_part(run, n, step.episodes[a:b]) for n, (a, b) in enumerate(pairwise(cuts))])
         if step.number in layout.sealed_steps(run):
-            facts = read_record(layout.kept_seal(run, step.number)).predicate
-            facts |= {"previous": previous, "ledger": ledger.position()}
-            facts["weights_sha256"] = record["weights_sha256"] = weights.get(step.number, facts["weights_sha256"])
-            seal = write_record(run / f"checkpoint-{step.number}", "checkpoint", facts, name=layout.SEAL)
-            layout.kept_seal(run, step.number).write_bytes(data := seal.path.read_bytes())
-            previous = hashlib.sha256(data).hexdigest()
-    write_record(run, "run", record | {"ledger_head": ledger.head, "last_seal": previous}, unsealed=record["unsealed"])
+            own = read_record(layout.kept_seal(run, step.number)).predicate
+            own |= {"previous": previous, "plan": planned, "ledger": copy.deepcopy(ledger.position())}
+            own["weights_sha256"] = facts["weights_sha256"] = weights.get(step.number, own["weights_sha256"])
+            seal and seal(own)
+            previous = _signed(run / f"checkpoint-{step.number}", own, layout.SEAL)
+            shutil.copy(run / f"checkpoint-{step.number}" / layout.SEAL, layout.kept_seal(run, step.number))
+    facts |= {"ledger_head": ledger.head, "last_seal": previous}
+    record and record(facts)
+    _signed(run, facts, "record.json")
+
+
+def _signed(folder, predicate, name):
+    return write_record(folder, predicate["kind"], predicate, name=name, unsealed=predicate["unsealed"]).sha256
+
+
+def statuses(result):
+    return {claim["name"]: claim["status"] for claim in result["claims"]}

@@ -99,6 +99,10 @@ def create_app():
         def reset(self, **_):
             return super().reset(seed=os.urandom(4).hex())
 
+    class Constant(Scripted):
+        def reset(self, **_):
+            return super().reset(seed=0)
+
     class Tools(MCPEnvironment):
         SUPPORTS_CONCURRENT_SESSIONS = True
 
@@ -145,6 +149,7 @@ def create_app():
         "/inverted": scripted(64, kind=Inverted),
         "/subtle": scripted(64, kind=Subtle),
         "/unseeded": scripted(64, kind=Unseeded),
+        "/constant": scripted(64, kind=Constant),
         "/one": scripted(1),
         "/three": scripted(3),
         "/deep/down/guarded": guarded(scripted(64)),

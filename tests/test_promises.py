@@ -108,7 +108,7 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
     assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
 
 
-@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2"])
+@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3"])
 def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
     with tarfile.open(HERE / f"stored/{archive}.tar.xz") as opened:
@@ -121,6 +121,8 @@ def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     assert vouchrl("train", "recipe.toml", "--out", "recipe-run", "--no-audit")[1]["step"] == 3
     for run, reward in [("script-run", "script.py:score"), ("recipe-run", "rewards.py:varied")]:
         assert vouchrl("verify", run, "--regrade", "--reward", reward, "--replay", "all", "--model", "model")[0] == 0
+        code, result, _ = vouchrl("verify", run, "--full", "--reward", reward, "--model", "model")
+        assert code == (3 if run == "script-run" and archive != "formats-3" else 0), result["claims"]  # for its data
     Path("rewards.py").write_text(Path("rewards.py").read_text().replace("97", "13"))
     assert "reward.varied is different" in vouchrl("train", "recipe.toml", "--out", "recipe-run")[1]["error"]
 

@@ -60,9 +60,8 @@ def test_a_deep_recipe(form):
         read_recipe(Path("recipe.toml"))
 
 
-def test_a_record_with_other_line_ends():
+def test_a_record_with_other_line_ends_is_the_same_record():
     vouchrl("probe", "--self-test", "--out", "probe")
     record = Path("probe/record.json")
     record.write_bytes(record.read_bytes().replace(b"\n", b"\r\n"))
-    code, result, _ = vouchrl("verify", "probe")
-    assert code == 1 and "other line ends" in json.dumps(result)
+    assert vouchrl("verify", "probe")[0] == 0

@@ -162,10 +162,14 @@ def test_a_setting_that_trl_drops_blocks_a_resume_only_if_it_was_on():
     assert across_versions(old, new, defaults) == {"grpo.a": 1, "grpo.off": False}
 
 
-def test_a_replay_that_differs_on_another_trl_is_no_proof_of_forgery(monkeypatch):
-    sealed.train("run", max_steps=2)
+@pytest.mark.parametrize("by_sequence", [False, True])
+def test_a_replay_that_differs_is_excused_only_where_trls_loss_has_changed(by_sequence, monkeypatch):
+    sealed.train("run", max_steps=2, beta=0.1, importance_sampling_level="sequence" if by_sequence else "token")
     sealed.forge(Path("run"), lambda step, plan: step.line.update(grad_norm=3 * step.line["grad_norm"]))
     assert verify("run", replay="all")["verdict"] == "fail"
-    monkeypatch.setattr("vouchrl.verify.replay.version", lambda name: "1.99.0")
+    sealed.forge(Path("run"), plan=lambda plan: plan["recorded"].update({"package.trl": "1.18.0"}))
+    assert verify("run", replay="all")["verdict"] == ("inconclusive" if by_sequence else "fail")
+    monkeypatch.setattr("vouchrl.train.compat.version", lambda name: "1.99.0" if name == "trl" else version(name))
+    monkeypatch.setattr("vouchrl.train.compat._checked", lambda *_: {})
     result = verify("run", replay="all")
-    assert result["verdict"] == "inconclusive" and "this is 1.99.0" in result["undecided"][0]
+    assert result["verdict"] == "inconclusive" and "the run used trl 1.18.0" in result["undecided"][0]

@@ -38,7 +38,7 @@ def config(**changes):
 
 def lora(**changes):
     # Random second factors, since with zeros the first factors would have no gradient to compare.
-    return LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **changes)
+    return LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", **{"init_lora_weights": False} | changes)
 
 
 def fixed_rollout(masked=False, longest=16):

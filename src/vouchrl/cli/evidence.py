@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vouchrl.cli.output import JsonFlag, Result, check_lines, respond
+from vouchrl.cli.output import JsonFlag, Result, respond
 
 Key = Annotated[str | None, typer.Option(metavar="PUBLIC", help="The signer's public key: Ed25519 or gpg.")]
 BaseModel = Annotated[str | None, typer.Option(metavar="PATH", help="An adapter's base model, if it has moved.")]
@@ -13,7 +13,13 @@ Sign = Annotated[str | None, typer.Option(metavar="KEYID", help="Sign the record
 
 
 def _describe_verdict(result: Result) -> str:
-    lines = [f"{result['verdict']}: {result['path']}", *check_lines(result)]
+    lines = [f"{result['verdict']}: {result['path']}"]
+    for claim in result["claims"]:
+        lines += [
+            f"  {claim['status'].replace('_', ' '):<14}{claim['claim']} ({claim['name']})",
+            f"{'':<18}{claim['how']}",
+        ]
+    lines += [f"Warning: {warning}" for warning in result["warnings"]]
     if span := result["bad_span"]:
         within = "" if span[0] == span[1] else f" (the cause lies in steps {span[0]} to {span[1]})"
         lines.append(f"First bad step: {result['first_bad_step']}{within}")
@@ -23,19 +29,23 @@ def _describe_verdict(result: Result) -> str:
 def verify(
     path: Annotated[Path, typer.Argument(help="Any record's folder, or a probe's flat file.", show_default=False)],
     key: Key = None,
+    full: Annotated[bool, typer.Option("--full", help="Check every claim. This runs the run's grader code.")] = False,
+    spot: Annotated[int | None, typer.Option(metavar="N", help="Replay N spans, drawn at random.")] = None,
     replay: Annotated[str | None, typer.Option(metavar="N|all", help="Compute the first N updates again.")] = None,
     regrade: Annotated[bool, typer.Option("--regrade", help="Grade again. This runs the run's grader code.")] = False,
     gym_url: Annotated[str | None, typer.Option(metavar="URL", help="The server to grade again with.")] = None,
     reward: Annotated[list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A grader to use instead.")] = None,
-    model: BaseModel = None,
+    model: Annotated[str | None, typer.Option(metavar="PATH", help="The named model, if it has moved.")] = None,
+    data: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Data that the run holds no copy of.")] = None,
     nonce: Annotated[str | None, typer.Option(metavar="TEXT", help="The challenge that a probe must carry.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check a record against its files, and say what was and was not checked."""
+    """Check a record against its files, and say of each claim whether it holds."""
     from vouchrl.verify import verify
 
     steps: Any = int(replay) if replay and replay.isdecimal() else replay
     options: dict[str, Any] = {"key": key, "regrade": regrade, "gym_url": gym_url, "model": model, "nonce": nonce}
+    options |= {"full": full, "spot": spot, "data": data or ()}
     respond(lambda: verify(path, replay=steps, reward=reward or (), **options), _describe_verdict, as_json)
 
 

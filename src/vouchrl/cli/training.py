@@ -24,6 +24,12 @@ def _score_line(label: str, score: Result) -> str:
     return f"  {label:<14}{score['mean']:.3f}{interval}{answer}"
 
 
+def _heading(score: Result) -> str:
+    if score["held_out"] or score["trained_on"] == score["episodes"]:
+        return f"{'Held-out' if score['held_out'] else 'Training'} reward on {score['episodes']} tasks:"
+    return f"Reward on {score['episodes']} tasks, of which {score['trained_on']} are training tasks:"
+
+
 def _describe_run(result: Result) -> str:
     scores, checks = result["eval"], result["checks"]
     lines = [
@@ -31,7 +37,7 @@ def _describe_run(result: Result) -> str:
         f"The model is in {result['checkpoint']}"
     ]
     if "episodes" in scores["after"]:
-        lines.append(f"Held-out reward on {scores['after']['episodes']} tasks:")
+        lines.append(_heading(scores["after"]))
         labels = {"before": "before", "after": "after", "constant": "best constant"}
         lines += [_score_line(label, scores[name]) for name, label in labels.items()]
     lines.append(f"The audit of the reward: {result['audit']['verdict']}.")
@@ -43,8 +49,7 @@ def _describe_run(result: Result) -> str:
 
 
 def _describe_score(result: Result) -> str:
-    heading = f"{'Held-out' if result['held_out'] else 'Training'} reward on {result['episodes']} tasks:"
-    return "\n".join([heading, _score_line("model", result), _score_line("best constant", result["constant"])])
+    return "\n".join([_heading(result), _score_line("model", result), _score_line("best constant", result["constant"])])
 
 
 def demo(out: Out = None, set_: Set = None, as_json: JsonFlag = False) -> None:

@@ -13,6 +13,7 @@ from vouchrl.core.tables import Row
 from vouchrl.grading.keywords import TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
 from vouchrl.grading.process import Grader
 from vouchrl.grading.scores import distinct_names
+from vouchrl.runs.held_out import task_key
 
 ANSWER_COLUMNS = ("answer", "solution", "label", "target", "reference", "ground_truth")
 
@@ -101,9 +102,14 @@ class DataEnvironment(Environment):
         if held_out and held_out is not training:
             if isinstance(held_out.prompts[0], str) == self.conversational:
                 raise InputError(f"{held_out.source}: prompts must be text or messages as in {training.source}")
-            seen = set(map(as_text, training.prompts))
-            if leaked := sum(as_text(prompt) in seen for prompt in held_out.prompts):
+            if leaked := self.seen_in_training:
                 log.warning("%d of %d held-out prompts are also in the training data", leaked, self.held_out_tasks)
+
+    @property
+    def seen_in_training(self) -> int:
+        """How many held-out rows pose a task that a training row poses too."""
+        seen = set(map(task_key, self.training.prompts))
+        return sum(task_key(prompt) in seen for prompt in self.held_out.prompts) if self.held_out else 0
 
     def set_trainer_state(self, state: Any, log_hooks: Mapping[str, Any]) -> None:
         self._trainer_state, self._log_hooks = state, log_hooks

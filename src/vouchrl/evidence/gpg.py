@@ -31,12 +31,12 @@ def public_key(key: str) -> str:
     return _gpg("--armor", "--export", "--export-options=export-minimal", "--", key).stdout.decode()
 
 
-def signer(file: Path, signature: Path, public: bytes) -> str | None:
-    """The fingerprint of the key in `public` that signed `file`, or None. The user's keyring is left alone."""
+def signer(signed: bytes, signature: Path, public: bytes) -> str | None:
+    """The fingerprint of the key in `public` that made `signature`, or None. The user's keyring is left alone."""
     with tempfile.TemporaryDirectory() as home:
         alone = ["--homedir", home, "--no-autostart", "--no-auto-key-retrieve"]
         _gpg(*alone, "--import", data=public)
-        done = _gpg(*alone, "--status-fd=1", "--verify", "--", signature, file)
+        done = _gpg(*alone, "--status-fd=1", "--verify", "--", signature, "-", data=signed)
     status = {
         words[1]: words for line in done.stdout.decode(errors="replace").splitlines() if (words := line.split())[1:]
     }

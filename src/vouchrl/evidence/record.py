@@ -3,14 +3,14 @@
 import base64
 import hashlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from vouchrl.core.errors import CheckFailed, one_line, require_format
+from vouchrl.core.errors import MALFORMED, CheckFailed, one_line, require_format
 from vouchrl.evidence import gpg
 from vouchrl.evidence.canonical import canonical, parse
 from vouchrl.evidence.files import LOCK, entries, file_digests, is_plain_file, write_atomically
@@ -39,6 +39,8 @@ class Record:
     files: dict[str, str]
     predicate: dict[str, Any]
     key: Ed25519PublicKey
+    envelope: bytes = field(default=b"", repr=False)
+    """The file as vouchrl wrote it, before any other tool signed it too or saved it again. `sha256` is its digest."""
 
     @property
     def kind(self) -> str:
@@ -86,6 +88,16 @@ def _envelope(payload: bytes, key: Ed25519PublicKey, signature: bytes) -> bytes:
     return canonical(body) + b"\n"
 
 
+def _decoded(text: str) -> bytes:
+    """DSSE allows standard and URL-safe base64."""
+    data = base64.urlsafe_b64decode(text + "==")
+    if text.rstrip("=").encode() not in (
+        encode(data).rstrip(b"=") for encode in (base64.b64encode, base64.urlsafe_b64encode)
+    ):
+        raise ValueError
+    return data
+
+
 def require_signing(gpg_key: str | None) -> None:
     """Raise if records cannot be signed, so that the user finds out before any work is done."""
     signing_key()
@@ -129,7 +141,7 @@ def write_record(
 
 
 def read_record(path: Path) -> Record:
-    """Raises `CheckFailed` unless every byte of the file is as it was signed."""
+    """Raises `CheckFailed` unless the key that the statement names has signed it. Others may have signed it too."""
     if not is_plain_file(path):
         raise CheckFailed(f"{path.name} is missing")
     if path.stat().st_size > _SIZE_LIMIT:
@@ -137,20 +149,18 @@ def read_record(path: Path) -> Record:
     data = path.read_bytes()
     try:
         envelope = parse(data)
-        payload, signature = base64.b64decode(envelope["payload"]), base64.b64decode(envelope["signatures"][0]["sig"])
-        statement = parse(payload)
+        statement = parse(payload := _decoded(envelope["payload"]))
         predicate = statement["predicate"]
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(predicate["signer"]["ed25519"]))
+        [signature, *_] = [_decoded(one["sig"]) for one in envelope["signatures"] if one.get("keyid") == key_id(key)]
         key.verify(signature, _signed_bytes(payload))
         files = {str(subject["name"]): subject["digest"]["sha256"] for subject in statement["subject"]}
-        if data != _envelope(payload, key, signature) or not isinstance(predicate["unsealed"], list):
+        if envelope["payloadType"] != _PAYLOAD_TYPE or not isinstance(predicate["unsealed"], list):
             raise ValueError
         version, _ = predicate["format"], predicate["kind"]
-    except (ValueError, LookupError, TypeError, InvalidSignature) as error:
-        is_saved_again = data.endswith(b"\r\n") or data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
-        cause = (
-            "it was saved with other line ends or another encoding" if is_saved_again else "its signature does not fit"
-        )
-        raise CheckFailed(f"{path.name} is damaged: {cause}") from error
+    except (*MALFORMED, InvalidSignature) as error:
+        raise CheckFailed(f"{path.name} is damaged: its signature does not fit") from error
     require_format(path, version, RECORD_FORMAT)
-    return Record(path, hashlib.sha256(data).hexdigest(), files, predicate, key)
+    return Record(
+        path, hashlib.sha256(own := _envelope(payload, key, signature)).hexdigest(), files, predicate, key, own
+    )

@@ -33,8 +33,9 @@ def _of_runs(summaries: list[Summary]) -> list[Chart]:
     rewards = lines("reward")
     for run, summary in enumerate(summaries):
         rewards += _held_out(run, {name: score["mean"] for name, score in summary.scores.items()}, summary.step)
+    dots = "held out" if all(summary.scored_on == "Held out" for summary in summaries) else "greedy scores"
     return [
-        chart("Reward", "Line: training. Dots: held out. Dashes: best constant answer.", rewards),
+        chart("Reward", f"Line: training. Dots: {dots}. Dashes: best constant answer.", rewards),
         chart("Groups with signal", "The share of groups whose rewards differ.", lines("signal"), (0, 1)),
         chart("Completion length", "Sampled tokens in an episode, on average.", lines("length")),
         chart("Faults", "Failures of a server or grader. None is trained on.", lines("faults"), (0, 5)),

@@ -8,8 +8,8 @@ from typing import Any
 
 from vouchrl.core.errors import MALFORMED, CheckFailed, described
 from vouchrl.core.text import size_text
+from vouchrl.evidence.claims import OF_A_RUN, Claims
 from vouchrl.evidence.files import write_atomically
-from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.record import REPORT, Record
 from vouchrl.report.curves import charts_of
 from vouchrl.report.summary import summarise
@@ -53,8 +53,6 @@ def write_report_of_closed_run(record: Record) -> None:
     if sum(path.stat().st_size for path in record.path.with_name(LEDGER).iterdir()) > _LARGEST_LEDGER:
         log.info("the ledger is too large to keep every rank waiting for a page; `vouchrl report` writes one")
         return
-    findings = Findings(
-        not_checked=["the signer, the files, the rewards and the updates: `vouchrl verify` checks them"]
-    )
-    check_run(record, findings)
-    write_report([(record.path, findings.as_json())], record.path.with_name(REPORT))
+    check_run(record, claims := Claims(OF_A_RUN))
+    claims["files"].cannot("`vouchrl verify` reads them again")
+    write_report([(record.path, claims.as_json())], record.path.with_name(REPORT))

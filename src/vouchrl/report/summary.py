@@ -14,14 +14,16 @@ from vouchrl.evidence.files import is_plain_file
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GENERATIONS, RESULT, Record, read_record
 from vouchrl.runs.events import read_events
+from vouchrl.runs.layout import INPUTS
 from vouchrl.runs.ledger import Row, read_steps
-from vouchrl.runs.plans import origin, read_plan
+from vouchrl.runs.plans import Plan, origin, read_plan
 
 Points = list[tuple[float, float]]
 
 _LONGEST_TEXT = 2000
 _MOST_TURNS = 24
 _MOST_EVENTS = 50
+_ONLY_STATED = ("env.runtime", "environment.", "model.config", "model.tokenizer", "reward.", "rollout_func", "tool.")
 _ABOUT_A_RESULT = (
     "graders",
     "weights",
@@ -62,6 +64,9 @@ class Summary:
     samples: list[dict[str, Any]] = field(default_factory=list)
     provenance: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
+    stated: dict[str, str] = field(default_factory=dict)
+    """What the plan says, and no check can show."""
+    scored_on: str = "Held out"
     result: dict[str, Any] = field(default_factory=dict)
     """The result of a check, or the result of the audit that a run began with."""
     generations: list[dict[str, Any]] = field(default_factory=list)
@@ -101,11 +106,10 @@ def _add_run(summary: Summary, record: Record) -> None:
         if score["mean"] is not None
     }
     summary.result = {"target": "the audit of the reward", **facts["audit"]}
-    bound, recorded = plan["bound"], plan["recorded"]
-    shown = {name: value for name, value in {**recorded, **bound}.items() if not name.startswith(("grpo.", "lora."))}
-    shown = {"weights": facts["weights_sha256"], **dict(sorted(shown.items()))}
-    summary.provenance |= {name: _cut(value, 300) for name, value in shown.items() if value not in (None, {}, [])}
-    summary.settings = {name: _cut(value, 300) for name, value in bound.items() if name.startswith(("grpo.", "lora."))}
+    seen = "not held out" in str(summary.verdict.get("warnings"))
+    if seen or not all(score.get("held_out", True) for score in summary.scores.values()):
+        summary.scored_on = "On tasks seen in training"
+    _add_plan(summary, plan, facts["weights_sha256"])
     if first := origin(plan).step:
         summary.events.append((first, "Began from another trainer's checkpoint. Nothing before it is vouched for."))
     _add_events(summary, run)
@@ -127,6 +131,20 @@ def _add_run(summary: Summary, record: Record) -> None:
         summary.samples += [
             _sample(row) for row in ranked[:1] + ranked[-1:] * (ranked[0]["reward"] != ranked[-1]["reward"])
         ]
+
+
+def _add_plan(summary: Summary, plan: Plan, weights: str | None) -> None:
+    """What a claim covers is provenance or a setting. The rest of the plan is only stated."""
+    model, every = plan["model"], dict(sorted({**plan["recorded"], **plan["bound"]}.items()))
+    shown: dict[str, Any] = {"weights": weights, "model.source": model["source"], "model.adapter": model.get("adapter")}
+    shown |= {name: sha256 for name, sha256 in plan["files"].items() if name.startswith(f"{INPUTS}/")}
+    shown["model.generation"] = {k: v for k, v in every["model.generation"].items() if not k.startswith("output_")}
+    for name, value in (shown | every | shown).items():
+        if name.startswith(("grpo.", "lora.")):
+            summary.settings |= {name: _cut(value, 300)} if name in plan["bound"] else {}
+        elif value not in (None, {}, []):
+            is_checked = name in shown or (name in plan["bound"] and not name.startswith(_ONLY_STATED))
+            (summary.provenance if is_checked else summary.stated)[name] = _cut(value, 300)
 
 
 def _add_events(summary: Summary, run: Path) -> None:

@@ -1,33 +1,66 @@
 """Whether a run agrees with itself: its plan, its chain of seals, its ledger, and advantages with rewards."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import MALFORMED, CheckFailed, InputError, described, one_line
-from vouchrl.evidence.findings import Findings
+from vouchrl.evidence.claims import Claim, Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
-from vouchrl.runs.advantages import advantages, exact, weighted, weights_of
 from vouchrl.runs.checkpoints import Seal, seal_of
-from vouchrl.runs.ledger import BrokenLedger, Row, Step, read_steps
-from vouchrl.runs.plans import Plan, origin, read_plan
+from vouchrl.runs.ledger import BrokenLedger
+from vouchrl.runs.model_files import check_model_files
+from vouchrl.runs.plan_agreement import disagreements
+from vouchrl.runs.plans import LENGTH, Plan, origin, overridden, read_plan
+from vouchrl.runs.reported import check_reported_audit, check_reported_scores
+from vouchrl.runs.step_checks import CheckedStep, checked_steps
+
+Follower = Callable[[CheckedStep], None]
+
+_INPUTS = (layout.INPUTS, layout.START, layout.ADOPTED)
 
 
-def check_run(record: Record, findings: Findings) -> None:
-    """Check the run's seals and ledger. It trusts the file digests in `record`, which `file_problems` checks."""
+@contextmanager
+def failing(claim: Claim) -> Iterator[None]:
+    """Within the block, a run that is damaged or malformed fails `claim`."""
     try:
-        plan = read_plan(record.path.parent)
-        _require(all(record.files.get(n) == d for n, d in plan["files"].items()), "the plan names other input files")
-        _check_ledger(record, plan, _check_seals(record, findings), findings)
+        yield
     except BrokenLedger as error:
-        findings.problem(str(error), error.step)
+        claim.problem(str(error), error.step)
     except CheckFailed as error:
-        findings.problem(str(error))
+        claim.problem(str(error))
     except InputError as error:
-        findings.undecided.append(str(error))
+        claim.undecided.append(str(error))
     except MALFORMED as error:
-        findings.problem(f"the run is malformed ({described(error)})")
+        claim.problem(f"the run is malformed ({described(error)})")
+
+
+def check_run(record: Record, claims: Claims, follow: Follower = lambda step: None) -> None:
+    """Check all that needs no data, model or grader, and give each step of the ledger to `follow`.
+
+    It trusts the file digests in `record`, which `file_problems` checks.
+    """
+    with failing(files := claims["files"]):
+        plan = read_plan(record.path.parent)
+        inputs = {name: sha256 for name, sha256 in record.files.items() if name.partition("/")[0] in _INPUTS}
+        _require(plan["files"] == inputs, "the plan names other input files")
+        own = [name for name in map(str, record.predicate["unsealed"]) if layout.is_evidence(record.path.parent, name)]
+        _require(not own, f"the record leaves {one_line(', '.join(own))} outside its seal")
+        _check_ledger(record, plan, _check_seals(record, files), claims, follow)
+    if files.problems or files.undecided:
+        return
+    with failing(claims["settings"]):
+        for disagreement in disagreements(record, plan):
+            claims["settings"].problem(disagreement)
+    with failing(claims["model"]):
+        check_model_files(record, plan, claims["model"])
+    with failing(claims["audit"]):
+        check_reported_audit(record, plan, claims)
+    with failing(claims["held_out_scores"]):
+        check_reported_scores(record, plan, claims)
 
 
 def _require(holds: bool, otherwise: str, step: int | None = None) -> None:
@@ -35,7 +68,7 @@ def _require(holds: bool, otherwise: str, step: int | None = None) -> None:
         raise BrokenLedger(otherwise if step is None else f"step {step}: {otherwise}", step)
 
 
-def _check_seals(record: Record, findings: Findings) -> dict[int, Seal]:
+def _check_seals(record: Record, claim: Claim) -> dict[int, Seal]:
     """Check the chain of seals, and return each seal by its step."""
     run, seals, added = record.path.parent, {}, list[str]()
     previous = plan_digest = record.files[layout.PLAN]
@@ -48,9 +81,10 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, Seal]:
         facts = seal_of(seal)
         links = (seal.kind, facts["step"], facts["plan"], facts["previous"])
         _require(links == ("checkpoint", step, plan_digest, previous), f"the chain of seals is broken at {name}")
+        _require(seal.predicate["unsealed"] in ([], [layout.CARD]), f"{name} leaves files outside its seal")
         if name in listed:
             files = {n.removeprefix(f"{name}/"): d for n, d in record.files.items() if n.startswith(f"{name}/")}
-            own = {**seal.files, layout.SEAL: seal.sha256}
+            own = {**seal.files, layout.SEAL: record.files[f"{layout.SEALS}/{step}.json"]}
             _require(own.items() <= files.items(), f"{name} is not as it was sealed")
             added += [f"{name}/{file}" for file in files if file not in own and file != layout.CARD]
         if step == record.predicate["step"]:
@@ -59,12 +93,12 @@ def _check_seals(record: Record, findings: Findings) -> dict[int, Seal]:
         previous, seals[step] = seal.sha256, facts
     _require(previous == record.predicate["last_seal"], "the chain of seals does not end where the record says")
     if sealed:
-        findings.checked.append(f"the chain of {len(sealed)} checkpoint{'s' * (len(sealed) > 1)}")
+        claim.checked.append(f"the chain of {len(sealed)} checkpoint{'s' * (len(sealed) > 1)}")
     if pruned := sum(layout.checkpoint_name(step) not in listed for step in sealed):
-        findings.not_checked.append(f"the files of {pruned} pruned checkpoint{'s' * (pruned > 1)}")
+        claim.not_checked.append(f"the files of {pruned} pruned checkpoint{'s' * (pruned > 1)}")
     if added:
         why = "what was added to checkpoints after they were sealed, which vouchrl never loads and other tools may"
-        findings.not_checked.append(f"{why}: {one_line(', '.join(added), 200)}")
+        claim.not_checked.append(f"{why}: {one_line(', '.join(added), 200)}")
     return seals
 
 
@@ -75,86 +109,96 @@ def _kept(run: Path, step: int) -> Record:
         raise CheckFailed(f"{layout.SEALS}/{error}") from error
 
 
-def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], findings: Findings) -> None:
+def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: Claims, follow: Follower) -> None:
     start = origin(plan)
-    (head, steps), episodes, uses = start, 0, _Uses(plan["grpo"], start.step)
-    if start.step:
-        findings.not_checked.append(f"steps 1 to {start.step}: the run began from another trainer's checkpoint there")
-    length, may_rise = plan["bound"]["grpo.max_steps"], plan["grpo"]["max_steps"] <= 0
-    for step in read_steps(record.path.parent, start):
-        steps, head, episodes = step.number, step.position["head"], episodes + len(step.episodes)
+    (head, steps), episodes, has_signal, is_own = start, 0, False, False
+    uses, lengths, changed = _Uses(plan, start.step), _Lengths(plan), list[int]()
+    for step in checked_steps(record.path.parent, plan):
+        steps, head, seal = step.number, step.position["head"], sealed.pop(step.number, None)
+        _require(not seal or seal["ledger"] == step.position, "its checkpoint sealed another ledger", steps)
+        episodes, has_signal = episodes + sum(map(len, step.batches.values())), has_signal or step.has_signal
+        changed += [steps] * ("sampling" in step.line)
         try:
-            for rows in step.batches():
-                _check_batch(rows, plan, steps, uses.next_batch)
-                uses.add(rows)
-            uses.spend(step)
+            faults = {"tasks": uses.fault(step), "settings": lengths.fault(step, seal)}
         except MALFORMED as error:
             raise BrokenLedger(f"step {steps} is malformed ({described(error)})", steps) from error
-        # The schedule follows the run's length, which can rise only where the run was resumed.
-        now, seal = step.line["max_steps"], sealed.pop(steps, None)
-        is_planned = steps <= now and (now >= length if may_rise else now == length)
-        _require(
-            is_planned and (not seal or now == seal["length"]["grpo.max_steps"] or plan["grpo"]["max_steps"] <= 0),
-            "max_steps is not the run's",
-            steps,
-        )
-        _require(not seal or seal["ledger"] == step.position, "its checkpoint sealed another ledger", steps)
-        length, may_rise = now, seal is not None
+        for name, fault in [*step.faults.items(), *faults.items()]:
+            if name == "own_advantages":
+                claims["advantages"].cannot(f"{overridden(plan, 'advantages')} computed them; at step {steps}, {fault}")
+                is_own = True
+            elif fault and not claims[name].problems:
+                claims[name].problem(f"step {steps}: {fault}", steps)
+        follow(step)
     ends = (record.predicate["step"], record.predicate["ledger_head"])
     _require(ends == (steps, head) and not sealed, "the ledger does not end where the record says")
-    findings.checked.append(f"the ledger's chain over {steps - start.step} steps")
-    if plan["own_advantages"]:
-        findings.not_checked.append("the advantages: a subclass of the trainer may have computed its own")
-    elif episodes:
-        findings.checked.append(f"the advantages of {episodes} episodes, computed again from their scores")
+    statuses = ["failed", "finished" if steps >= lengths.now > 0 else "stopped"]
+    _require(record.predicate["status"] in statuses or steps == start.step, "the record's status is not the ledger's")
+    claims["files"].checked.append(f"the ledger's chain over {steps - start.step} steps")
+    if episodes and not is_own and not claims["advantages"].problems:
+        claims["advantages"].holds(f"the advantages of {episodes} episodes, computed again from their scores")
+    elif not episodes:
+        claims["advantages"].not_made("the ledger has no episodes")
+    if episodes and not has_signal:
+        claims.warnings.append("no step had signal: every advantage is 0, so the rewards taught the model nothing")
+    if changed:
+        claims.warnings.append(f"{len(changed)} steps, from step {changed[0]} on, were not sampled as the plan says")
+    if start.step:
+        claims["start"].cannot(f"steps 1 to {start.step}: the run began from another trainer's checkpoint there")
 
 
-def _check_batch(rows: list[Row], plan: Plan, step: int, batch: int) -> None:
-    settings, names = plan["grpo"], plan["env"]["rewards"]
-    places = [divmod(place, settings["num_generations"]) for place in range(len(rows))]
-    found = [(row["id"], row["step"], row["batch"], row["group"], row["sample"]) for row in rows]
-    expected = [(f"{batch}/{group}/{sample}", step, batch, group, sample) for group, sample in places]
-    _require(found == expected and len(rows) == settings["generation_batch_size"], f"batch {batch} is not whole", step)
-    scores = [[row["scores"][name] for name in names] for row in rows]
-    for row, own, (advantage, slack) in zip(rows, scores, advantages(scores, settings), strict=True):
-        name, reward = f"episode {row['id']}", weighted(exact(own), weights_of(settings, len(names)))
-        lengths = {len(row["completion_ids"]), len(row["mask"]), len(row["logprobs"] or row["mask"])}
-        _require(len(lengths) == 1, f"{name} has tokens, masks and log-probabilities of different lengths", step)
-        total, given = row["reward"], row["advantage"]
-        fits = total is None if reward is None else total is not None and abs(total - reward[0]) <= reward[1]
-        _require(fits, f"the reward of {name} is not the weighted sum of its scores", step)
-        if not plan["own_advantages"]:
-            if given is None:
-                raise BrokenLedger(f"step {step}: {name} has no advantage", step)
-            fits = abs(given - advantage) <= slack + 1e-6
-            _require(fits, f"{name} has the advantage {given:.6g}; its group gives {advantage:.6g}", step)
+class _Lengths:
+    """The schedule follows the run's length, which can rise only where the run was resumed."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._is_by_epochs = plan, plan["grpo"]["max_steps"] <= 0
+        self.now, self._may_rise = plan["grpo"]["max_steps"], self._is_by_epochs
+
+    def fault(self, step: CheckedStep, seal: Seal | None) -> str | None:
+        before, self.now, bound = self.now, step.line["max_steps"], self._plan["bound"]
+        is_planned = step.number <= self.now and (self.now >= before if self._may_rise else self.now == before)
+        self._may_rise = seal is not None
+        if seal is not None:
+            is_planned &= all(seal["length"][name] >= bound[name] for name in LENGTH)
+            is_planned &= seal["length"]["grpo.max_steps"] == (bound[LENGTH[0]] if self._is_by_epochs else self.now)
+        if "sampling" in step.line and self._plan["env"]["kind"] != "script":
+            return "it was not sampled as the plan says, and a recipe has no callback that could change that"
+        if len(step.line["parts"]) != bound["world_size"]:
+            return "it was written by another number of ranks than the plan's"
+        return None if is_planned else "max_steps is not the run's"
 
 
 class _Uses:
     """Each episode is trained on `num_iterations` times, before any of a later batch is."""
 
-    def __init__(self, settings: dict[str, Any], first_step: int) -> None:
-        self._iterations = settings["num_iterations"]
+    def __init__(self, plan: Plan, first_step: int) -> None:
+        settings: dict[str, Any] = plan["grpo"]
+        self._settings, self._iterations = settings, settings["num_iterations"]
+        self._most = settings["gradient_accumulation_steps"] * plan["bound"]["world_size"]
         micro_steps = first_step * settings["gradient_accumulation_steps"]
-        self.next_batch, done = divmod(micro_steps, settings["steps_per_generation"] * self._iterations)
+        self._next_batch, done = divmod(micro_steps, settings["steps_per_generation"] * self._iterations)
         # A run that begins within a batch samples it afresh, and trains on only what remained of it.
-        self._cut_short = f"{self.next_batch}/" if done else None
+        self._cut_short = f"{self._next_batch}/" if done else None
         self._left: Counter[str] = Counter()
-        self._newest: list[str] = []
+        self._newest: set[str] = set()
 
-    def add(self, rows: list[Row]) -> None:
-        self._newest, self.next_batch = [row["id"] for row in rows], self.next_batch + 1
-        self._left.update(dict.fromkeys(self._newest, self._iterations))
-
-    def spend(self, step: Step) -> None:
+    def fault(self, step: CheckedStep) -> str | None:
+        for batch, rows in step.batches.items():
+            if batch != self._next_batch:
+                return f"it has batch {batch} where batch {self._next_batch} is due"
+            places = (divmod(place, self._settings["num_generations"]) for place in range(len(rows)))
+            self._newest, self._next_batch = {f"{batch}/{group}/{sample}" for group, sample in places}, batch + 1
+            self._left.update(dict.fromkeys(self._newest, self._iterations))
+        if not 0 < len(step.line["micro_batches"]) <= self._most:
+            return "it has another number of micro-batches than the settings say"
         for names in step.line["micro_batches"]:
-            _require(len(set(names)) == len(names), "a micro-batch holds an episode twice", step.number)
+            if not len(set(names)) == len(names) == self._settings["per_device_train_batch_size"]:
+                return "a micro-batch holds an episode twice, or is not of the planned size"
             self._left.subtract(names)
-        newest = set(self._newest)
         for name in [name for name in self._left if self._cut_short and str(name).startswith(self._cut_short)]:
-            if name not in newest:
+            if name not in self._newest:
                 self._left[name] = min(self._left[name], 0)
-        if wrong := [name for name, left in self._left.items() if left < 0 or (left and name not in newest)]:
-            how = f"episode {one_line(str(wrong[0]), 40)} is not trained on as often as the settings say"
-            raise BrokenLedger(f"step {step.number}: {how}", step.number)
+        wrong = [name for name, left in self._left.items() if left < 0 or (left and name not in self._newest)]
         self._left = +self._left
+        return (
+            f"episode {one_line(str(wrong[0]), 40)} is not trained on as often as the settings say" if wrong else None
+        )

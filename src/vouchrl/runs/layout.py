@@ -10,7 +10,8 @@ STEPS = f"{LEDGER}/steps.jsonl"
 EPISODES = f"{LEDGER}/episodes.jsonl"
 INPUTS = "inputs"
 DATA_COPY = "train.jsonl"
-"""A recipe's training data, within `INPUTS`."""
+HELD_OUT_COPY = "held-out.jsonl"
+"""The training data and a recipe's held-out data, within `INPUTS`."""
 PROBES = "probes"
 START = "start"
 ADOPTED = "adopted"
@@ -24,7 +25,7 @@ SEALS = "seals"
 STAGING = ".staging"
 SET_ASIDE = "set-aside"
 
-PLAN_FORMAT = 2
+PLAN_FORMAT = 3
 
 _OF_A_CHECKPOINT = (SEAL, TRAINER_STATE, "config.json", ".bin", ".safetensors")
 
@@ -39,6 +40,10 @@ def grpo_state_name(rank: int | str) -> str:
 
 def episodes_file(rank: int) -> str:
     return f"{LEDGER}/episodes-{rank}.jsonl" if rank else EPISODES
+
+
+def held_out_file(score: str) -> str:
+    return f"{LEDGER}/held-out-{score}.jsonl"
 
 
 def probe_folders(run: Path) -> list[Path]:
@@ -71,3 +76,11 @@ def sealed_steps(run: Path) -> list[int]:
 def _numbers(folder: Path, pattern: str) -> list[int]:
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(pattern, name)))
+
+
+def is_evidence(run: Path, name: str) -> bool:
+    """Whether `name`, a path within the run, is or lies in one of the parts that `verify` reads."""
+    top, _, rest = name.partition("/")
+    if top in map(checkpoint_name, sealed_steps(run)):
+        return not rest
+    return top in (PLAN, LOG, LEDGER, INPUTS, START, ADOPTED, SEALS)

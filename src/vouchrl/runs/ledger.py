@@ -87,6 +87,9 @@ class BrokenLedger(CheckFailed):
         super().__init__(message)
         self.step = step
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.step)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -107,7 +110,7 @@ class Step:
         return [list(rows) for _, rows in itertools.groupby(self.episodes, key=lambda row: row["batch"])]
 
 
-def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
+def episode_row(episode: Episode, step: int, weights: Sequence[float] | None) -> Row:
     return {
         "id": episode.id,
         "batch": episode.batch,
@@ -132,7 +135,7 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float]) -> Row:
     }
 
 
-def recorded_episode(row: Row) -> Episode:
+def recorded_episode(row: Row, held_out: bool = False) -> Episode:
     """The episode that `row` records, without its scores. A log-probability that the row lacks is NaN."""
     return Episode(
         row["batch"],
@@ -140,6 +143,7 @@ def recorded_episode(row: Row) -> Episode:
         row["sample"],
         row["seed"],
         row["task"],
+        held_out,
         scenario=row["reset"].get("scenario_id"),
         prompt=row["prompt"],
         messages=row["messages"],
@@ -212,7 +216,8 @@ def _opened(run: Path, name: str) -> BinaryIO:
     return (run / name).open("rb")
 
 
-def _lines(run: Path, origin: Origin) -> Iterator[tuple[StepLine, Position]]:
+def read_lines(run: Path, origin: Origin) -> Iterator[tuple[StepLine, Position]]:
+    """Each step's line, with the ledger's position after it. No episode is read."""
     position = _beginning(origin)
     with _opened(run, STEPS) as steps:
         while text := steps.readline(_LONGEST_LINE):
@@ -244,23 +249,35 @@ def _part(run: Path, rank: int, line: StepLine, position: Position) -> list[byte
     return texts
 
 
-def read_steps(run: Path, origin: Origin, ranks: int | None = None) -> Iterator[Step]:
-    """Each step in turn, once its digests have passed. Raises `BrokenLedger` at the first that does not.
+def read_step(run: Path, line: StepLine, position: Position, ranks: int | None = None) -> Step:
+    """The step of a line that `read_lines` gave. With `ranks`, only the episodes of that many are read."""
+    texts = [text for rank in range(len(line["parts"]))[:ranks] for text in _part(run, rank, line, position)]
+    try:
+        return Step(line, sorted((cast(Row, parse(text)) for text in texts), key=lambda row: row["batch"]), position)
+    except MALFORMED as error:
+        raise _broken_at(position["step"]) from error
 
-    With `ranks`, only the episodes of that many are read.
-    """
-    position = _beginning(origin)
-    for line, position in _lines(run, origin):
-        texts = [text for rank in range(len(line["parts"]))[:ranks] for text in _part(run, rank, line, position)]
-        try:
-            rows = sorted((cast(Row, parse(text)) for text in texts), key=lambda row: row["batch"])
-        except MALFORMED as error:
-            raise _broken_at(position["step"]) from error
-        yield Step(line, rows, position)
+
+def require_end(run: Path, origin: Origin, position: Position | None) -> None:
+    """Raise if any file of the ledger goes on past `position`, which is None for a ledger without steps."""
+    position = position or _beginning(origin)
     for name, size in position["bytes"].items():
         with _opened(run, name) as file:
             if file.seek(0, os.SEEK_END) > size:
                 raise BrokenLedger(f"the ledger has episodes past its last step, {position['step']}")
+
+
+def read_steps(run: Path, origin: Origin, ranks: int | None = None) -> Iterator[Step]:
+    """Each step in turn, once its digests have passed. Raises `BrokenLedger` at the first that does not."""
+    position = None
+    for line, position in read_lines(run, origin):
+        yield read_step(run, line, position, ranks)
+    require_end(run, origin, position)
+
+
+def steps_between(run: Path, origin: Origin, first: int, last: int) -> Iterator[Step]:
+    lines = itertools.islice(read_lines(run, origin), first - origin.step - 1, last - origin.step)
+    return (read_step(run, line, position) for line, position in lines)
 
 
 def _check_parts(job: tuple[Path, int, list[Part]]) -> int | None:
@@ -276,7 +293,7 @@ def _check_parts(job: tuple[Path, int, list[Part]]) -> int | None:
 def position_after(run: Path, origin: Origin, step: int) -> Position | None:
     """Where the ledger stood after `step`, once all its digests up to there have passed. None if it is shorter."""
     parts, last = [], _beginning(origin)
-    for line, last in itertools.islice(_lines(run, origin), max(step - origin.step, 0)):  # noqa: B007
+    for line, last in itertools.islice(read_lines(run, origin), max(step - origin.step, 0)):  # noqa: B007
         parts.append(line["parts"])
     jobs = [(run.absolute(), rank, list(own)) for rank, own in enumerate(zip(*parts, strict=False))]
     if broken := [number for number in spread(_check_parts, jobs) if number]:

@@ -16,6 +16,8 @@ class ModelFacts(TypedDict):
     """Where the model came from, and how replay has to load it."""
 
     source: str
+    adapter: NotRequired[str | None]
+    """The folder or Hub name of the adapter that a recipe went on training."""
     revision: str | None
     type: str
     files: dict[str, str]
@@ -39,6 +41,8 @@ class Plan(TypedDict):
     own_advantages: bool
     own_rewards: NotRequired[bool]
     own_sampler: bool
+    overrides: NotRequired[dict[str, list[str]]]
+    """For each of TRL's jobs that a script does in its own way, the names of the functions that do it."""
     against_replay: str | None
     bound: dict[str, Any]
     recorded: dict[str, Any]
@@ -52,6 +56,9 @@ Changes = dict[str, list[Any]]
 
 LENGTH = ("grpo.max_steps", "grpo.num_train_epochs")
 """The bound settings that `--extend` may raise."""
+
+FREE_OF_ADAPTER = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
+"""The settings of an adapter that say where it came from, and so are not bound."""
 
 _MOST_NAMED = 5
 
@@ -90,6 +97,21 @@ def split_name(name: str) -> tuple[str, str]:
     """The reverse of `value_name`."""
     grader, _, value = name.partition(":")
     return grader, value
+
+
+def overridden(plan: Plan, job: str) -> str | None:
+    """The script's own code that does one of TRL's jobs, such as "advantages" or "text", if the plan names any."""
+    if plan["env"]["kind"] != "script":
+        return None
+    if "overrides" in plan:
+        return ", ".join(map(str, plan["overrides"].get(job, []))) or None
+    flag = plan.get("own_rewards") if job == "rewards" else plan["own_advantages"]
+    return "a subclass of the trainer" if flag else None
+
+
+def has_own_rollout(plan: Plan) -> bool:
+    """Whether a script's own code made the episodes: a rollout function, tools or environments."""
+    return any(name.startswith(("rollout_func", "tool.", "environment.")) for name in plan["bound"])
 
 
 def table_reader(plan: Plan) -> int:

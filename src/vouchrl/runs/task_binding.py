@@ -32,6 +32,8 @@ class TaskBinding:
     format_1: dict[str, str | None] = dataclasses.field(default_factory=dict)
     """The graders' digests as a plan of format 1 has them, or None for one that cannot be compared."""
     unbound_in_format_1: list[str] = dataclasses.field(default_factory=list)
+    changed_by: list[str] = dataclasses.field(default_factory=list)
+    """What comes between a script's bound data and its batches, such as a stream's own order."""
 
     def warn_of_unbound(self, run: Path) -> None:
         """On resuming, name the graders' values that may differ from those of an unbroken run."""
@@ -48,6 +50,10 @@ class TaskBinding:
     def comparable_with(self, old: Plan, bound: dict[str, Any]) -> dict[str, Any]:
         """This launch's `bound`, to be compared with that of the run which it is to resume."""
         then = old["bound"]
+        if (
+            old["format"] < 3
+        ):  # it has `args.temperature`, which TRL ignores once built; `model.generation` is bound too
+            bound = bound | {"grpo.temperature": then["grpo.temperature"]}
         if old["format"] == 1:
             whole = {name: value for name, value in bound.items() if not split_name(name)[1]}
             return whole | {name: value or then.get(name) for name, value in self.format_1.items()}

@@ -180,6 +180,7 @@ class RunWriter:
             if not own.exists():
                 shutil.copytree(seal.path.parent, self._staging / own.name)
                 self._move_in()
+        (self.folder / layout.held_out_file("after")).unlink(missing_ok=True)
         self._find_foreign()
         self.seal = read_record(own / layout.SEAL)
         write_atomically(layout.kept_seal(self.folder, step), self.seal.path.read_bytes())

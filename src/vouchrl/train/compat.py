@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -30,6 +31,17 @@ log = logging.getLogger(__name__)
 
 def minor(release: str) -> tuple[int, ...]:
     return tuple(int(number) for number in release.split(".")[:2])
+
+
+def loss_may_differ(other: str, settings: Mapping[str, Any]) -> bool:
+    """Whether trl `other` may give another gradient than the installed version does, under these GRPO settings.
+
+    Among the supported versions only the KL term's correction has changed, where it is by sequence or clamped.
+    """
+    then, now, newest = minor(other), minor(version("trl")), SUPPORTED["trl"][1]
+    has_own_ratio = settings["importance_sampling_level"] == "sequence" or settings["delta"] is not None
+    is_changed = bool(settings["beta"] and settings["use_bias_correction_kl"] and has_own_ratio)
+    return then != now and (now > newest or is_changed)
 
 
 def _install_command(package: str) -> str:

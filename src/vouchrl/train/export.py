@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import CheckFailed, InputError, described
+from vouchrl.evidence.claims import OF_A_RUN, Claims
 from vouchrl.evidence.files import new_folder, share_like_folder
-from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import RECORD, Record, read_record, write_record
 from vouchrl.runs import layout
@@ -16,6 +16,7 @@ from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.integrity import check_run
 from vouchrl.runs.plans import Plan, origin, read_plan
 from vouchrl.train.compat import require_supported
+from vouchrl.train.sealed_model import weights_fault
 
 _TRAINING_STATE = (layout.CARD, "entropy_ctrl_state.json", layout.TRAINER_STATE, "training_args.bin", layout.SEAL)
 
@@ -30,12 +31,14 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
     record = read_record(run / RECORD)
     if record.kind != "run" or not (steps := layout.checkpoint_steps(run)):
         raise InputError(f"{run} has no checkpoint to export")
-    findings = Findings(problems=record.file_problems())
-    check_run(record, findings)
-    if findings.problems:
-        raise CheckFailed(f"{run} does not verify: {findings.problems[0]}")
+    problems, claims = record.file_problems(), Claims(OF_A_RUN)
+    check_run(record, claims)
+    if problems := [*problems, *claims.as_json()["problems"]]:
+        raise CheckFailed(f"{run} does not verify: {problems[0]}")
     plan, checkpoint = read_plan(run), run / layout.checkpoint_name(steps[-1])
     seal, merge = read_record(checkpoint / layout.SEAL), merge and plan["lora"] is not None
+    if fault := weights_fault(plan, seal, model):
+        raise CheckFailed(f"{run} does not verify: {fault}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
         staged = Path(scratch) / "model"
@@ -77,7 +80,11 @@ def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool) -> str
         lines += [f"The run began from another trainer's checkpoint, and vouches for nothing up to step {first}.", ""]
     scores = {name: score for name, score in (record.predicate.get("eval") or {}).items() if score["mean"] is not None}
     if scores and link["step"] == record.predicate["step"]:
-        lines += ["| Held-out reward | Mean |", "|---|---|"]
+        is_held_out = all(score.get("held_out", True) for score in scores.values())
+        lines += [
+            f"| {'Held-out reward' if is_held_out else 'Reward, on tasks seen in training'} | Mean |",
+            "|---|---|",
+        ]
         lines += [f"| {name} | {score['mean']:.3f} |" for name, score in scores.items()]
         lines += ["", "`constant` is the best constant answer. The scores are as the run reported them.", ""]
     lines += [

@@ -16,7 +16,8 @@ from vouchrl.core.secrets import blanked
 from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.files import file_digest
 from vouchrl.runs.layout import PLAN_FORMAT
-from vouchrl.runs.plans import ModelFacts, Plan
+from vouchrl.runs.plan_agreement import sampling_overrides
+from vouchrl.runs.plans import FREE_OF_ADAPTER, ModelFacts, Plan
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train.digests import frozen_digest, model_files, tensors_digest
 from vouchrl.train.models import bare, dropout_is_on, is_full_precision, is_sharded
@@ -28,7 +29,6 @@ _FREE_OF_CONFIG = {
     "transformers_version", "use_cache",
 }  # fmt: skip
 _FREE_OF_GENERATION = {*_FREE_OF_CONFIG, "cache_implementation", "disable_compile"}
-_FREE_OF_ADAPTER = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
 _PACKAGES = ("accelerate", "datasets", "peft", "tokenizers", "torch", "transformers", "trl")
 
 
@@ -59,7 +59,9 @@ def software() -> dict[str, Any]:
 def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
     """The plan of a trainer that has not started, whose trained weights have the digest `weights`."""
     model, args = trainer.model, trainer.args
-    settings = blanked(plain(args.to_dict()))
+    settings = blanked(plain(args.to_dict())) | {"temperature": trainer.loss_temperature}
+    overrides = internals.overrides(trainer)
+    overrides["tasks"] = [*overrides.get("tasks", []), *tasks.changed_by]
     free = {name for name in settings if config_fields.is_free(name)}
     config = getattr(model, "active_peft_config", None)
     adapter = config and plain(config.to_dict())
@@ -72,14 +74,14 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
     bound = {
         "world_size": args.world_size,
         **{f"grpo.{name}": value for name, value in settings.items() if name not in free},
-        **{f"lora.{name}": value for name, value in (adapter or {}).items() if name not in _FREE_OF_ADAPTER},
-        "model.config": digest({k: v for k, v in plain(model.config.to_dict()).items() if k not in _FREE_OF_CONFIG}),
+        **{f"lora.{name}": value for name, value in (adapter or {}).items() if name not in FREE_OF_ADAPTER},
+        "model.config": digest(config_settings(model.config)),
         "model.frozen": frozen_digest(model),
         # Under ZeRO-3 this process holds no whole weight to take a digest of.
         **({"model.files": files} if is_sharded(args) else {}),
         "model.start": None if is_blank_adapter else weights,
         "model.reference": trainer.ref_model and tensors_digest(trainer.ref_model.named_parameters()),
-        "model.tokenizer": _tokenizer_digest(getattr(trainer.processing_class, "tokenizer", trainer.processing_class)),
+        "model.tokenizer": tokenizer_digest(getattr(trainer.processing_class, "tokenizer", trainer.processing_class)),
         "model.stop_tokens": list(trainer.eos_token_ids),
         "model.generation": sampling_settings(trainer),
         "optimizer": _given_optimizer(trainer),
@@ -97,6 +99,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
     }
     facts: ModelFacts = {
         "source": source,
+        "adapter": trainer.adapter_source,
         "revision": revision,
         "type": model.config.model_type,
         "files": files,
@@ -107,20 +110,27 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "start_sha256": weights,
         "full_precision": is_full_precision(model, args),
     }
-    return {
+    plan: Plan = {
         "format": PLAN_FORMAT,
         "model": facts,
         "env": tasks.env,
         "lora": adapter,
-        "grpo": settings | {"temperature": trainer.loss_temperature},
+        "grpo": settings,
         "fast_paths": trainer.fast_paths.as_json(),
-        "own_advantages": internals.is_overridden(trainer, "advantages"),
-        "own_rewards": internals.is_overridden(trainer, "rewards"),
+        "own_advantages": "advantages" in overrides,
+        "own_rewards": "rewards" in overrides,
         "own_sampler": trainer.uses_own_sampler,
         "against_replay": _against_replay(trainer),
         "bound": plain(bound),
         "recorded": plain(recorded),
     }
+    overrides["sampling"] = sorted(sampling_overrides(plan))
+    return plan | {"overrides": {job: names for job, names in overrides.items() if names}}
+
+
+def config_settings(config: Any) -> dict[str, Any]:
+    """The part of a model's configuration that decides what it computes."""
+    return {name: value for name, value in plain(config.to_dict()).items() if name not in _FREE_OF_CONFIG}
 
 
 def sampling_settings(trainer: Any) -> dict[str, Any]:
@@ -137,7 +147,7 @@ def bound_defaults(trainer: Any) -> dict[str, list[Any]]:
     return {f"{table}.{name}": values for table, own in tables.items() for name, values in own.items()}
 
 
-def _tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: Any) -> str:
     if hasattr(tokenizer, "backend_tokenizer"):
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
     else:
@@ -159,7 +169,7 @@ def _against_replay(trainer: Any) -> str | None:
     reasons = {
         "dropout was on, and its draws are not in the ledger": dropout_is_on(trainer.model) or args.neftune_noise_alpha,
         "the script gave its own optimiser or schedule": _given_optimizer(trainer),
-        "a subclass changed the loss or the optimiser": internals.is_overridden(trainer, "updates"),
+        "a subclass changed the loss or the optimiser": "updates" in internals.overrides(trainer),
         "images are not in the ledger": isinstance(trainer.processing_class, ProcessorMixin),
         "the loss corrected for vLLM's sampler": args.use_vllm and args.vllm_importance_sampling_correction,
         "float16's loss scaling is not in the ledger": args.fp16,

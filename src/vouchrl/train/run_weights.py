@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from vouchrl.runs.plans import Plan
 from vouchrl.train.digests import frozen_digest
+from vouchrl.train.plans import config_settings
 
 
 def loading_options(plan: Plan) -> dict[str, Any]:
@@ -47,3 +48,9 @@ def load_weights(plan: Plan, folder: Path, base: str | None) -> Any:
 def require_same_base(plan: Plan, model: Any) -> None:
     if frozen_digest(model) != plan["bound"]["model.frozen"]:
         raise ValueError("the base model's weights are not those that the run was trained on")
+
+
+def configured(plan: Plan, config: Any) -> list[str]:
+    """The fields of the named model's `config` that the run's `model_init_kwargs` changed."""
+    given, own = plan["grpo"]["model_init_kwargs"] or {}, config_settings(config)
+    return sorted(name for name, value in given.items() if own.get(name, value) != value)

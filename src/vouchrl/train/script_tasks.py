@@ -1,26 +1,30 @@
 """A script's data and graders as a run is bound to them, with the copies that let a stranger grade it again."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from datasets import Dataset
 from torch import nn
 
 from vouchrl.core.python_secrets import scrubbed_source
-from vouchrl.evidence.canonical import digest, rows_digest
+from vouchrl.core.secrets import without_credentials
+from vouchrl.evidence.canonical import canonical, digest, plain, rows_digest
 from vouchrl.grading.bindings import bind
 from vouchrl.grading.definitions import define
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import ProcessGrader
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs import format_1
+from vouchrl.runs.layout import DATA_COPY
 from vouchrl.runs.plans import value_name
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
 from vouchrl.train.digests import tensors_digest
 from vouchrl.train.grader_state import DIGESTS_BEFORE_TRAINING
 from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.internals import standalone_tools
+
+LARGEST_STORED_DATA = 64 * 2**20
 
 _STREAMED_ROWS = 256
 
@@ -30,12 +34,8 @@ class ScriptTasks(TaskSource):
 
     def bind(self, trainer: Any) -> TaskBinding:
         data, names = trainer.train_dataset, distinct_names(trainer.reward_func_names)
-        rows: Iterable[Any]
-        if isinstance(data, Dataset):
-            rows = (row for batch in data.with_format("arrow").iter(1024) for row in batch.to_pylist())
-        else:
-            rows = itertools.islice(data, _STREAMED_ROWS)
-        tasks = TaskBinding({"data": rows_digest(rows)}, {}, {}, {"kind": "script", "rewards": names, "graders": []})
+        tasks = TaskBinding({}, {}, {}, {"kind": "script", "rewards": names, "graders": []})
+        _add_data(tasks, data, trainer.store_data)
         modules = {name: _add_code(tasks, name, code) for name, code in self.user_code(trainer).items()}
         for number, (name, grader) in enumerate(zip(names, trainer.reward_funcs, strict=True)):
             source = None
@@ -59,6 +59,22 @@ class ScriptTasks(TaskSource):
         code |= {"rollout_func": trainer.rollout_func} | {f"tool.{t.__name__}": t for t in standalone_tools(trainer)}
         code |= {f"environment.{name}": make for name, make in (trainer.environment_factories or {}).items()}
         return {name: value for name, value in code.items() if value is not None}
+
+
+def _add_data(tasks: TaskBinding, data: Any, store: bool) -> None:
+    if not isinstance(data, Dataset):
+        tasks.bound["data"] = rows_digest(itertools.islice(data, _STREAMED_ROWS))
+        tasks.changed_by.append("a streamed data set")
+        return
+
+    def rows() -> Iterator[Any]:
+        return (plain(row) for batch in data.with_format("arrow").iter(1024) for row in batch.to_pylist())
+
+    tasks.bound["data"] = rows_digest(rows())
+    if plain(data[0]) != next(rows()):
+        tasks.changed_by.append("the data set's transform or decoding")
+    elif store and data.data.nbytes <= LARGEST_STORED_DATA and all(without_credentials(row) == row for row in rows()):
+        tasks.inputs[DATA_COPY] = b"".join(canonical(row) + b"\n" for row in rows())
 
 
 def _add_code(tasks: TaskBinding, name: str, code: Any) -> str | None:

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from vouchrl.core.errors import CheckFailed, InputError, one_line
 from vouchrl.core.text import StrPath
+from vouchrl.evidence.claims import OF_A_RESULT, OF_A_RUN, OF_ANY_RECORD, Claim, Claims
 from vouchrl.evidence.files import file_digests
-from vouchrl.evidence.findings import Findings
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
-from vouchrl.runs.integrity import check_run
 from vouchrl.verify.check_results import check_result
+from vouchrl.verify.runs import Options, check_claims
 from vouchrl.verify.signers import check_signer
 
 
@@ -43,80 +43,105 @@ def verify(
     model: str | None = None,
     reward: Sequence[str] = (),
     nonce: str | None = None,
+    full: bool = False,
+    spot: int | None = None,
+    data: StrPath | Sequence[StrPath] = (),
 ) -> dict[str, Any]:
-    """Check the record at `path`, and say what was checked and what was not.
+    """Check the record at `path`, and say of each of its claims whether it holds, fails, or was not decided or checked.
 
-    Only `regrade` executes code from the run. `gym_url`, `model` and `reward` say where its server, base model and
-    graders are, if the run cannot. `nonce` is the challenge that a probe must carry.
+    `full` checks every claim of a run, and `spot` replays that many spans, drawn at random. Only `full` and `regrade`
+    execute code from the run. `gym_url`, `model`, `reward` and `data` say where its server, named model, graders and
+    data are, if the run cannot. `nonce` is the challenge that a probe must carry.
     """
     if replay is not None and replay != "all" and (not isinstance(replay, int) or replay < 1):
         raise InputError(f"--replay takes a number of steps or 'all', not {replay!r}")
-    if (reward or gym_url) and not regrade:
-        raise InputError("--reward and --gym-url go with --regrade")
-    findings = Findings()
+    if spot is not None and (not isinstance(spot, int) or spot < 1):
+        raise InputError(f"--spot takes a number of spans, not {spot!r}")
+    if (spot and replay) or (full and isinstance(replay, int)):
+        raise InputError(f"--replay {replay} and {'--spot' if spot else '--full'} choose different steps; give one")
+    if (reward or gym_url) and not (regrade or full):
+        raise InputError("--reward and --gym-url go with --regrade or --full")
+    files = [data] if isinstance(data, str | os.PathLike) else data
+    options = Options(full, spot, replay, regrade, gym_url, model, reward, files)
     about: dict[str, Any] = {"kind": None, "signer": None, "replayed_steps": 0, "record_sha256": None}
     if Path(path).is_file() and Path(path).name not in (RECORD, layout.SEAL, RESULT, REPORT):
-        about |= {"kind": "probe", "path": os.fspath(path), **_verify_flat(Path(path), key, nonce, findings)}
-    elif record := _read(source := record_path(path), findings):
-        about |= {"kind": record.kind, "signer": key_id(record.key), "record_sha256": record.sha256}
-        about["path"] = str(source.parent)
-        check_signer(source, record.key, record.predicate["signer"].get("gpg"), key, findings)
-        _check_files(record, findings)
-        if record.kind == "run":
-            check_run(record, findings)
-            if not findings.problems:
-                _check_probes(record, findings)
-            about["replayed_steps"] = _check_further(record, findings, replay, regrade, gym_url, model, reward)
-        elif record.kind == "lineage":
-            from vouchrl.verify.lineages import check_lineage
-
-            check_lineage(record, findings)
-        elif (RESULT in record.files or record.kind == "probe") and not findings.problems:
-            about |= check_result(record, nonce, findings)
+        claims = Claims(OF_A_RESULT)
+        about |= {"kind": "probe", "path": os.fspath(path), **_verify_flat(Path(path), key, nonce, claims)}
     else:
-        about["path"] = str(source.parent)
-    if about["kind"] not in ("run", None) and (replay or regrade):
-        findings.undecided.append(f"only a run can be replayed or regraded, and this is of kind {about['kind']!r}")
+        source = record_path(path)
+        claims, found = _verify_folder(source, key, nonce, options)
+        about |= {"path": str(source.parent), **found}
+    if about["kind"] not in ("run", None) and (replay or regrade or spot):
+        claims["files"].undecided.append(
+            f"only a run can be replayed or regraded, and this is of kind {about['kind']!r}"
+        )
     if about["kind"] not in ("probe", None) and nonce is not None:
-        findings.problem("it does not carry the given nonce")
-    return {**findings.as_json(), **about}
+        claims["files"].problem("it does not carry the given nonce")
+    if "result" in claims and claims["result"].is_open and not claims.any_fails:
+        claims["result"].is_shown = True
+    return {**claims.as_json(), **about}
 
 
-def _read(source: Path, findings: Findings) -> Record | None:
+def _verify_folder(
+    source: Path, key: StrPath | None, nonce: str | None, options: Options
+) -> tuple[Claims, dict[str, Any]]:
     try:
-        return read_record(source)
+        record = read_record(source)
     except CheckFailed as error:
+        claims = Claims(OF_A_RUN if source.with_name(layout.PLAN).exists() else OF_ANY_RECORD)
         if not source.exists() and last_event(source.parent).get("event") not in ("end", None):
-            findings.undecided.append("the run is still going, or was killed; it gets its record when it next stops")
+            claims["files"].undecided.append(
+                "the run is still going, or was killed; it gets its record when it next stops"
+            )
         else:
-            findings.problem(str(error))
-    return None
+            claims["files"].problem(str(error))
+        return claims, {}
+    has_result = record.kind in ("probe", "lineage") or RESULT in record.files
+    table = OF_A_RUN if record.kind == "run" else OF_A_RESULT if has_result else OF_ANY_RECORD
+    claims = Claims(table, options.required if record.kind == "run" else ())
+    about = {"kind": record.kind, "signer": key_id(record.key), "record_sha256": record.sha256}
+    _check_files(record, claims["files"])
+    check_signer(source, record.envelope, record.key, record.predicate["signer"].get("gpg"), key, claims["signer"])
+    if record.kind != "run" and (layout.PLAN in record.files or source.with_name(layout.LEDGER).is_dir()):
+        claims["files"].problem(f"the folder holds a run, and its record is of kind {one_line(repr(record.kind), 40)}")
+    elif record.kind == "run":
+        if not claims.any_fails:
+            _check_probes(record, claims["files"])
+        about |= check_claims(record, claims, options)
+    elif record.kind == "lineage":
+        from vouchrl.verify.lineages import check_lineage
+
+        if not claims.any_fails:
+            check_lineage(record, claims["result"])
+    elif has_result and not claims.any_fails:
+        about |= check_result(record, nonce, claims["result"])
+    return claims, about
 
 
-def _check_probes(run: Record, findings: Findings) -> None:
+def _check_probes(run: Record, claim: Claim) -> None:
     for folder in layout.probe_folders(run.path.parent):
         name = f"{layout.PROBES}/{folder.name}"
         if f"{name}/{RECORD}" not in run.files:
             continue
         found = verify(folder)
         if found["verdict"] != "pass" or found["kind"] != "probe":
-            findings.problem(f"{name}: {[*found['problems'], *found['undecided'], 'it is no probe'][0]}")
+            claim.problem(f"{name}: {[*found['problems'], *found['undecided'], 'it is no probe'][0]}")
         else:
-            findings.checked.append(f"the figures of the fabric's probe in {name}, from its raw output")
+            claim.checked.append(f"the figures of the fabric's probe in {name}, from its raw output")
 
 
-def _check_files(record: Record, findings: Findings) -> None:
+def _check_files(record: Record, claim: Claim) -> None:
     added = _signed_by_run(record) if record.kind == "checkpoint" else []
     if added:
-        findings.not_checked.append(f"what was added after sealing, which its run lists: {one_line(', '.join(added))}")
+        claim.not_checked.append(f"what was added after sealing, which its run lists: {one_line(', '.join(added))}")
     problems = record.file_problems(may_be_added=lambda name: name in added)
     for problem in problems:
-        findings.problem(problem)
+        claim.problem(problem)
     if not problems:
-        findings.checked.append(f"the signature, and all {len(record.files)} files")
+        claim.holds(f"the signature, and all {len(record.files)} files")
     names = [str(name) for name in record.predicate["unsealed"] if name not in (".lock", GPG_SIGNATURE)]
     if present := sorted(name for name in names if os.path.lexists(record.path.parent / name)):
-        findings.not_checked.append(f"what is outside the seal: {one_line(', '.join(present))}")
+        claim.not_checked.append(f"what is outside the seal: {one_line(', '.join(present))}")
 
 
 def _signed_by_run(seal: Record) -> list[str]:
@@ -132,48 +157,11 @@ def _signed_by_run(seal: Record) -> list[str]:
     return []
 
 
-def _verify_flat(path: Path, key: StrPath | None, nonce: str | None, findings: Findings) -> dict[str, Any]:
+def _verify_flat(path: Path, key: StrPath | None, nonce: str | None, claims: Claims) -> dict[str, Any]:
     from vouchrl.verify.probes import check_flat, probe_facts, read_flat
 
     stored = read_flat(path)
     carried = stored["vouchrl"].get("gpg") if isinstance(stored.get("vouchrl"), dict) else None
-    check_signer(path, None, carried, key, findings)
-    return probe_facts(check_flat(stored, nonce, findings))
-
-
-def _check_further(
-    record: Record,
-    findings: Findings,
-    replay: int | str | None,
-    regrade: bool,
-    gym_url: str | None,
-    model: str | None,
-    reward: Sequence[str],
-) -> int:
-    """Regrade and replay, as asked. Returns how many steps were replayed."""
-    is_whole, replayed = not findings.problems, 0
-    if (regrade or replay) and is_whole:
-        from vouchrl.train.compat import require_supported
-
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        require_supported()
-    if regrade and is_whole:
-        from vouchrl.verify.regrade import regrade_run
-
-        regrade_run(record.path.parent, findings, gym_url, reward)
-    else:
-        why = "nothing is loaded from a run that fails" if regrade else "--regrade runs the run's graders again"
-        findings.not_checked.append(f"whether the rewards were earned: {why}")
-    if replay and is_whole:
-        from vouchrl.verify.replay import replay_run
-
-        replayed = replay_run(record, findings, replay if isinstance(replay, int) else None, model)
-    else:
-        why = "nothing is loaded from a run that fails" if replay else "--replay computes the updates again"
-        findings.not_checked.append(f"whether the weights follow from the episodes: {why}")
-    own = ("checkpoint-", f"{layout.START}/", f"{layout.ADOPTED}/")
-    if any(name.endswith(".safetensors") and not name.startswith(own) for name in record.files):
-        findings.not_checked.append("whether a model that the script saved beside the checkpoints is the trained one")
-    if record.predicate.get("eval"):
-        findings.not_checked.append("the held-out scores: `vouchrl eval` computes them again")
-    return replayed
+    check_signer(path, path.read_bytes(), None, carried, key, claims["signer"])
+    claims["files"].not_made("a flat file has no list of files")
+    return probe_facts(check_flat(stored, nonce, claims["result"]))

@@ -1,181 +1,294 @@
-"""Judging a run by its steps computed again: consistent, forged, or too close to rounding to tell."""
+"""Judging a run by its steps computed again: consistent, forged, or too close to rounding to tell.
 
-import itertools
+A span is replayed once. If that does not give its checkpoint bit for bit, it is replayed again with other rounding,
+and the distance between the two replays is the measure of every tolerance.
+"""
+
 import logging
 import math
-import statistics
+import random
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from vouchrl.core.errors import described
-from vouchrl.evidence.findings import Findings
+from vouchrl.core.errors import MALFORMED, described
+from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.events import read_events
-from vouchrl.runs.ledger import Step, read_steps
-from vouchrl.runs.plans import Plan, origin, read_plan
-from vouchrl.train.compat import minor
+from vouchrl.runs.ledger import steps_between
+from vouchrl.runs.plans import Plan, has_own_rollout, origin, overridden
+from vouchrl.train.compat import loss_may_differ
 from vouchrl.train.digests import trained_digest
-from vouchrl.train.loss.checks import FULL_PRECISION_TOLERANCE, LOW_PRECISION_TOLERANCE
 from vouchrl.train.plans import unknown_to_replay
+from vouchrl.verify.draws import LOOSEST
+from vouchrl.verify.rounding import MARGIN, other_rounding
+from vouchrl.verify.spans import Span, chances, independent, spans_of
+from vouchrl.verify.states import WEIGHTS, distance, gaps
 from vouchrl.verify.stepper import Measured, Stepper
 
-_MARGIN = 5.0  # how many times the measured rounding a difference must be, to count as forgery
-_VISIBLE = 0.25  # of a typical update: a missing one cannot hide in a smaller difference
-_NEGLIGIBLE = 0.05  # of a typical update: allowed on top of the measured rounding
+_UNSEEN = (
+    0.02  # of the distance that a span moves the weights: a larger gap is no agreement, even if rounding allows it
+)
+_TWINS = 2
+_STEPS_PER_STOCK_SAMPLE = 32
+_LAST_DIGIT = 2.0**-24
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Span:
-    """The steps since the last weights that were loaded from the run."""
-
-    first: int
-    updates: list[float] = field(default_factory=list)
-    is_exact: bool = True
-    """Whether each step so far gave the recorded gradient norm to its last digits, so that nothing has drifted."""
-
-    @property
-    def update(self) -> float:
-        return statistics.median([update for update in self.updates if update] or [0.0])
-
-
-def replay_run(record: Record, findings: Findings, most: int | None, base: str | None) -> int:
-    """Replay the first `most` steps, or all. Returns how many were replayed."""
-    run = record.path.parent
-    plan = read_plan(run)
+def replay_run(
+    record: Record, plan: Plan, claims: Claims, most: int | None, spot: int | None, base: str | None
+) -> dict[str, Any]:
+    """Replay the first `most` steps, or `spot` spans, or all. Returns further keys for `verify`'s JSON."""
+    run, first, last = record.path.parent, origin(plan).step, record.predicate["step"]
     reason = plan["against_replay"] or unknown_to_replay(plan["grpo"])
     reason = reason or (None if (run / layout.START).is_dir() else "no starting weights were saved")
-    if reason or record.predicate["step"] == origin(plan).step:
-        findings.undecided.append(f"replay: {reason or 'the ledger has no steps'}")
-        return 0
+    reason = reason or ("the ledger has no steps" if last == first else None)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            stepper = Stepper(run, plan, base, scratch)
+            stepper = None if reason else Stepper(run, plan, base, scratch)
         except Exception as error:  # a model that is absent or unknown shows as whatever its loader raises
-            findings.undecided.append(f"replay: {described(error)}; --model can name the base model")
-            return 0
-        judge = _Judge(record, plan, stepper, findings)
+            stepper, reason = None, f"{described(error)}; --model can name the base model"
+        if stepper is None:
+            for name in ("updates", "samples"):
+                claims[name].cannot(str(reason))
+            return {}
+        chains, about = [spans_of(run, plan, min(first + (most or last), last))], dict[str, Any]()
+        if spot is not None:
+            every = independent(run, plan, chains[0])
+            chains = sorted(random.SystemRandom().sample(every, min(spot, len(every))))
+            drawn = [[chain[0].first, chain[-1].last] for chain in chains]
+            about["spot"] = {"spans": drawn, "of": len(every), "chances": chances(len(drawn), len(every))}
+        judge = _Judge(record, plan, stepper, claims, Path(scratch))
         try:
-            judge.replay(most)
-        except (LookupError, ValueError, TypeError, RuntimeError) as error:
-            findings.undecided.append(
-                f"replay: step {origin(plan).step + judge.replayed + 1} cannot be computed ({described(error)})"
-            )
-        return judge.replayed
+            if all(map(judge.replay, chains)):
+                judge.conclude(chains[-1][-1].last == last or spot is not None, about.get("spot"))
+        except (*MALFORMED, RuntimeError, OSError) as error:
+            claims["updates"].cannot(f"step {judge.at} cannot be computed ({described(error)})")
+        unseen = {"precision": stepper.precision, "weights": judge.unseen, "samples": judge.sample_tolerance}
+        return about | {"replayed_steps": judge.replayed, "unseen": unseen}
+
+
+@dataclass
+class _Rounding:
+    """How far a span's twins have come from its replay. It is all zero until one has run."""
+
+    state: dict[str, float] = field(default_factory=dict)
+    gradients: dict[int, float] = field(default_factory=dict)
+    """By step, relative to the gradient."""
+    logprobs: dict[int, float] = field(default_factory=dict)
+    """By step, the most up to that step."""
+
+    def add(self, state: dict[str, tuple[float, float]], replay: list[Measured], twin: list[Measured]) -> None:
+        self.state = {
+            name: max(self.state.get(name, 0), gap + _LAST_DIGIT * size) for name, (gap, size) in state.items()
+        }
+        drift = 0.0
+        for one, other in zip(replay, twin, strict=True):
+            share = float((one.sketch - other.sketch).norm() / one.sketch.norm().clamp(min=1e-30))
+            share = max(share, abs(one.norm - other.norm) / (one.norm or math.inf))
+            self.gradients[one.number] = max(self.gradients.get(one.number, 0), share)
+            if one.fit and other.fit:
+                drift = max(drift, float((one.fit.witnesses - other.fit.witnesses).nan_to_num(0, 0, 0).abs().max()))
+            self.logprobs[one.number] = max(self.logprobs.get(one.number, 0), drift)
+
+
+@dataclass(frozen=True)
+class _Fault:
+    claim: str
+    text: str
+    step: int
+    span: tuple[int, int]
 
 
 class _Judge:
-    def __init__(self, record: Record, plan: Plan, stepper: Stepper, findings: Findings) -> None:
-        self._run, self._record, self._plan = record.path.parent, record, plan
-        self._stepper, self._findings = stepper, findings
-        self._is_precise: bool = plan["model"]["full_precision"]
-        self._span = _Span(origin(plan).step + 1)
-        self._doubts: list[str] = []
-        self.replayed = 0
-        self._all_have_logprobs = True
+    def __init__(self, record: Record, plan: Plan, stepper: Stepper, claims: Claims, scratch: Path) -> None:
+        self._run, self._record, self._plan, self._scratch = record.path.parent, record, plan, scratch
+        self._stepper, self._state, self._claims = stepper, stepper.state, claims
+        self._checkpoints = set(layout.checkpoint_steps(self._run))
+        self.at, self.replayed, self.unseen, self.sample_tolerance = origin(plan).step + 1, 0, 0.0, 0.0
+        self._compared = self._tokens = self._exact_tokens = 0
 
-    def replay(self, most: int | None) -> None:
-        findings, checkpoints, compared = self._findings, set(layout.checkpoint_steps(self._run)), 0
-        if trained_digest(self._stepper.own.model) != self._plan["model"]["start_sha256"]:
-            findings.problem("the starting weights are not those that the plan names", 1)
-            return
-        if self._plan.get("adopted"):
-            self._stepper.begin_from(self._run / layout.ADOPTED)
-        for step in itertools.islice(read_steps(self._run, origin(self._plan)), most):
-            drifted = not self._span.is_exact and (
-                not self._is_precise or self._stepper.rounding() > _VISIBLE * self._span.update
-            )
-            measured = self._stepper.step(step)
-            self.replayed += 1
-            self._all_have_logprobs &= step.own_sampler(self._plan)
-            log.info("replayed step %d of %d", step.number, self._record.predicate["step"])
-            if (fault := self._step_fault(step, measured)) and not drifted:
-                self._fail(f"step {step.number}: {fault}", step.number, (self._span.first, step.number))
-                return
-            if fault:
-                self._doubts.append(
-                    f"step {step.number}: {fault}, which rounding since step {self._span.first} may explain"
-                )
-            self._span.updates.append(measured.update_norm)
-            self._span.is_exact &= math.isclose(measured.own_norm, step.line["grad_norm"] or 0, rel_tol=2e-6)
-            if step.number in checkpoints:
-                if not self._agrees_with(step.number):
-                    return
-                compared += 1
-        self._conclude(compared)
-
-    def _fail(self, fault: str, step: int, span: tuple[int, int]) -> None:
-        """TRL's loss changes between versions, so a difference shows forgery only on the run's own minor version."""
-        moves = [event.get("changes", {}).get("package.trl", []) for event in read_events(self._run)]
-        used = [self._plan["recorded"]["package.trl"], *itertools.chain(*moves)]
-        if others := [then for then in used if minor(then) != minor(version("trl"))]:
-            self._findings.undecided.append(
-                f"replay: {fault}; the run used trl {others[0]}, and this is {version('trl')}"
-            )
-        else:
-            self._findings.problem(fault, step, span)
-
-    def _conclude(self, compared: int) -> None:
-        findings, last = self._findings, self._record.predicate["step"]
-        if self._doubts:
-            findings.undecided.append(f"replay: {self._doubts[0]}")
-        else:
-            what = "log-probabilities and gradient norms" if self._all_have_logprobs else "gradient norms"
-            findings.checked.append(f"the {what} of {self.replayed} steps are consistent with stock TRL's loss")
-            findings.checked += [f"the weights of {compared} checkpoints follow from those steps"] if compared else []
-        if self._span.first <= last:
-            findings.not_checked.append(
-                f"any weights after step {self._span.first - 1}: no later checkpoint was reached"
-            )
-
-    def _step_fault(self, step: Step, measured: Measured) -> str | None:
-        gaps, recorded = measured.logprob_gaps, step.line["grad_norm"]
-        gap = 0.0 if not len(gaps) else float(gaps.max() if self._is_precise else gaps.mean())
-        if not gap <= (FULL_PRECISION_TOLERANCE if self._is_precise else LOW_PRECISION_TOLERANCE):
-            return f"the ledger's log-probabilities differ from the model's by {gap:.3g}"
-        if not math.isclose(measured.learning_rate, step.line["learning_rate"], rel_tol=1e-6):
-            return f"its learning rate is {step.line['learning_rate']}, but the schedule gives {measured.learning_rate}"
-        if recorded is None:
-            self._doubts.append(f"step {step.number} recorded no finite gradient norm")
-            return None
-        share = 2e-3 if self._is_precise else 0.25
-        if not abs(recorded - measured.stock_norm) <= share * recorded + _MARGIN * measured.gradient_gap + 1e-6:
-            return f"its gradient norm is {recorded:.6g}, but its episodes give {measured.stock_norm:.6g}"
-        if measured.gradient_gap > 2 * share * measured.stock_norm + 1e-5:
-            self._doubts.append(f"at step {step.number} rounding is as large as the gradient")
-        return None
-
-    def _agrees_with(self, step: int) -> bool:
-        span, checkpoint = self._span, self._run / layout.checkpoint_name(step)
-        rounding = self._stepper.rounding()
-        with as_sealed(checkpoint) as sealed:
-            gap, moments_gap = self._stepper.load_and_compare(sealed)
-        self._span = _Span(step + 1)
-        where = f"the weights of {checkpoint.name}"
-        size = f"{gap / span.update:.2g} typical updates" if span.update else f"{gap:.2g}"
-        if trained_digest(self._stepper.own.model) != _sealed_weights(checkpoint):
-            self._findings.problem(f"{where} are not those that its seal names", span.first, (span.first, step))
+    def replay(self, chain: list[Span]) -> bool:
+        """Returns whether the run can still be honest."""
+        if (before := chain[0].first - 1) > (first := origin(self._plan).step):
+            self._stepper.sampled = {}
+            if not self._load(before, chain[0]):
+                return False
+        elif trained_digest(self._stepper.trainer.model) != self._plan["model"]["start_sha256"]:
+            self._claims["start"].problem("the starting weights are not those that the plan names", 1)
             return False
-        if not (self._is_precise or span.is_exact) and gap > _VISIBLE * span.update:
-            # In low precision one flipped rounding grows with each step, further than the shadow need have gone.
-            self._doubts.append(f"{where} are {size} away, which this precision cannot tell from rounding")
-            return True
-        if not gap <= _MARGIN * rounding + _NEGLIGIBLE * span.update:
-            fault = f"{where} are {size} away from where steps {span.first} to {step} lead"
-        elif not moments_gap <= 0.25 and (self._is_precise or span.is_exact):
-            fault = f"the optimiser state of {checkpoint.name} does not follow from steps {span.first} to {step}"
+        elif first:
+            self._state.load(self._run / layout.ADOPTED)
+        return all(map(self._agrees, chain))
+
+    def _load(self, step: int, span: Span) -> bool:
+        checkpoint = self._run / layout.checkpoint_name(step)
+        with as_sealed(checkpoint) as sealed:
+            is_whole = self._state.load(sealed)
+        expected = read_record(checkpoint / layout.SEAL).predicate["weights_sha256"]
+        if not is_whole or trained_digest(self._stepper.trainer.model) != expected:
+            fault = f"the weights of {checkpoint.name} are not those that its seal names"
+            self._claims["model"].problem(fault, span.first, span)
+        # An adopted optimiser may have skipped steps, so only its count since then is known.
+        elif (counted := self._state.counted_steps()) and not step - origin(self._plan).step <= min(counted) <= max(
+            counted
+        ) <= step:
+            self._claims["updates"].problem(
+                f"the optimiser of {checkpoint.name} has not counted {step} steps", span.first, span
+            )
+        return not self._claims.any_fails
+
+    def _steps(self, span: Span, is_twin: bool) -> list[Measured]:
+        luck, measured = random.SystemRandom(), []
+        for step in steps_between(self._run, origin(self._plan), *span):
+            self.at, is_due = step.number, not self._stepper.stock_gaps or not luck.randrange(_STEPS_PER_STOCK_SAMPLE)
+            measured.append(self._stepper.step(step, is_twin, against_stock=is_due and not is_twin))
+            log.info("%s step %d of %d", "measured rounding at" if is_twin else "replayed", step.number, span.last)
+            if not is_twin and step.episodes and (has_own_rollout(self._plan) or not step.own_sampler(self._plan)):
+                self._claims["samples"].cannot(
+                    f"step {step.number} was not sampled from its episodes' seeds by our sampler, so its tokens may "
+                    "have been picked or written in; their text, rewards and updates are checked all the same"
+                )
+        return measured
+
+    def _agrees(self, span: Span) -> bool:
+        state, stepper = self._state, self._stepper
+        start, sampled = state.save(self._scratch / "start.pt"), dict(stepper.sampled)
+        steps, rounding = self._steps(span, is_twin=False), _Rounding()
+        self.replayed += len(steps)
+        end, carried = state.save(self._scratch / "end.pt"), stepper.sampled
+        if (is_sealed := span.last in self._checkpoints) and not self._load(span.last, span):
+            return False
+        found = {name: gap for name, (gap, _) in gaps(state.now(), end).items()} if is_sealed else {}
+        moved, sealed = distance(start[WEIGHTS], end[WEIGHTS]), None
+        # Where the checkpoint repeats bit for bit nothing has drifted, and a twin could excuse nothing.
+        is_exact = is_sealed and not any(found.values()) and not any(self._norm_faults(steps, span, rounding))
+        for _ in range(0 if is_exact else _TWINS):
+            if not any(self._faults(steps, found, moved, span, rounding)):
+                break
+            sealed = sealed or state.save(self._scratch / "sealed.pt")
+            state.restore(start)
+            stepper.sampled = dict(sampled)
+            with other_rounding(stepper.trainer.model, stepper.precision):
+                twin = self._steps(span, is_twin=True)
+            rounding.add(gaps(state.now(), end), steps, twin)
+        if sealed is not None:
+            state.restore(sealed)
+        stepper.sampled = carried
+        for fault in self._faults(steps, found, moved, span, rounding):
+            self._report(fault)
+        self._count(steps, span, found.get(WEIGHTS), moved, rounding)
+        return not self._claims.any_fails and not self._claims["updates"].undecided
+
+    def _faults(
+        self, steps: list[Measured], found: dict[str, float], moved: float, span: Span, rounding: _Rounding
+    ) -> Iterator[_Fault]:
+        """The first fault under each claim."""
+        if wrong := next((step for step in steps if step.rate_fault), None):
+            yield _Fault("settings", f"step {wrong.number}: {wrong.rate_fault}", wrong.number, (wrong.number,) * 2)
+            return
+        update = next(self._norm_faults(steps, span, rounding), None)
+        for name, gap in found.items() if update is None else []:
+            if not gap <= MARGIN * rounding.state.get(name, 0):
+                where, share = layout.checkpoint_name(span.last), f"{gap / moved:.2%} of the way" if moved else "away"
+                text = f"the weights of {where} are {share} from where steps {span.first} to {span.last} lead"
+                other = f"in {where}, the {name} does not follow from steps {span.first} to {span.last}"
+                update = _Fault("updates", text if name == WEIGHTS else other, span.first, span)
+                break
+        yield from filter(None, [update, next(self._sample_faults(steps, span, rounding, update is not None), None)])
+
+    def _norm_faults(self, steps: list[Measured], span: Span, rounding: _Rounding) -> Iterator[_Fault]:
+        for step in steps:
+            allowed = (MARGIN * rounding.gradients.get(step.number, 0) + 1e-5) * step.norm + 1e-12
+            if step.recorded_norm is None and not math.isfinite(step.norm):
+                continue
+            if step.recorded_norm is None or not abs(step.recorded_norm - step.norm) <= allowed:
+                text = f"its gradient norm is {step.recorded_norm}, but its episodes give {step.norm:.6g}"
+                yield _Fault("updates", f"step {step.number}: {text}", step.number, (span.first, step.number))
+
+    def _allowed(self, step: Measured, rounding: _Rounding) -> float:
+        return self._stepper.draws.tolerance + MARGIN * rounding.logprobs.get(step.number, 0)
+
+    def _sample_faults(
+        self, steps: list[Measured], span: Span, rounding: _Rounding, has_other_weights: bool
+    ) -> Iterator[_Fault]:
+        for step in steps:
+            text, fit, allowed = step.sampling_fault, step.fit, self._allowed(step, rounding)
+            if fit and has_other_weights and step.number > span.first and fit.gaps.median() > allowed:
+                return  # the run's own weights had gone another way by now, which the fault of its updates says
+            if fit and fit.errors.max() > allowed:
+                worst = int((fit.distances if fit.distances.max() > allowed else fit.gaps).argmax())
+                what = (
+                    "a token that its seed does not draw"
+                    if fit.distances[worst] > allowed
+                    else "log-probabilities that are not the model's"
+                )
+                text = (
+                    f"episode {fit.names[worst]} has {what}; {fit.exact_tokens} of the step's {fit.tokens} tokens match"
+                )
+            if text:
+                yield _Fault("samples", f"step {step.number}: {text}", step.number, (step.number,) * 2)
+
+    def _report(self, fault: _Fault) -> None:
+        claim = self._claims[fault.claim]
+        moves = (event.get("changes", {}).get("package.trl", []) for event in read_events(self._run))
+        used = [self._plan["recorded"]["package.trl"], *(one for move in moves for one in move)]
+        if fault.claim == "updates" and (
+            other := next((v for v in used if loss_may_differ(v, self._plan["grpo"])), None)
+        ):
+            claim.cannot(f"{fault.text}; the run used trl {other}, and this is {version('trl')}")
+        elif fault.claim == "samples" and (code := overridden(self._plan, "samples")):
+            claim.cannot(f"{code} made the samples; at {fault.text}")
         else:
-            if gap > _VISIBLE * span.update:
-                self._doubts.append(f"{where} are {size} away, which this precision cannot tell from rounding")
-            return True
-        self._fail(fault, span.first, (span.first, step))
-        return False
+            claim.problem(fault.text, fault.step, fault.span)
 
+    def _count(self, steps: list[Measured], span: Span, gap: float | None, moved: float, rounding: _Rounding) -> None:
+        fits = [step.fit for step in steps if step.fit]
+        self._tokens += sum(fit.tokens for fit in fits)
+        self._exact_tokens += sum(fit.exact_tokens for fit in fits)
+        self.sample_tolerance = max(self.sample_tolerance, self._allowed(steps[-1], rounding) if fits else 0)
+        if gap is None:
+            self._claims["updates"].not_checked.append(
+                f"any weights after step {span.first - 1}: no later checkpoint was reached"
+            )
+            return
+        share = gap / moved if moved else float(gap > 0)
+        self._compared, self.unseen = self._compared + 1, max(self.unseen, share)
 
-def _sealed_weights(checkpoint: Path) -> str:
-    return str(read_record(checkpoint / layout.SEAL).predicate["weights_sha256"])
+    def conclude(self, is_whole: bool, spot: dict[str, Any] | None) -> None:
+        updates, samples, precision = self._claims["updates"], self._claims["samples"], self._stepper.precision
+        is_whole &= self._record.predicate["step"] in self._checkpoints
+        drawn = f"in {len(spot['spans'])} of {spot['of']} spans, drawn at random, " if spot else ""
+        if self.unseen > _UNSEEN:
+            where = f"a checkpoint is {self.unseen:.1%} of a span's movement from where its steps lead"
+            updates.cannot(f"{where}, which rounding in {precision} may explain")
+        if wrong := [gap for gap, allowed in self._stepper.stock_gaps if not gap <= allowed]:
+            updates.cannot(f"our gradient is {wrong[0]:.1e} from stock TRL's on a sample of the episodes")
+        (updates.holds if is_whole else updates.holds_in_part)(drawn + self._agreement())
+        if spot and len(spot["spans"]) < spot["of"]:
+            odds = ", ".join(f"{one['caught']:.0%} if {one['forged']}" for one in spot["chances"])
+            updates.not_checked.append(f"the other spans: the chance of catching a forgery is {odds} are forged")
+        if not self._stepper.follows_schedule:
+            self._claims["settings"].cannot("the learning rate follows evaluation scores, which are not in the ledger")
+        if self.sample_tolerance > LOOSEST:
+            samples.cannot(f"rounding in {precision} is too large to tell drawn tokens from picked ones")
+        elif self._tokens and not samples.is_blocked:
+            (samples.holds if is_whole else samples.holds_in_part)(
+                f"{drawn}{self._exact_tokens} of {self._tokens} tokens are exactly those that their seeds draw; no "
+                f"token or log-probability is further off than rounding allows, {self.sample_tolerance:.1e} in log-odds"
+            )
+
+    def _agreement(self) -> str:
+        how, gaps = f"{self.replayed} steps give the ledger's gradient norms", self._stepper.stock_gaps
+        if self._compared and not self.unseen:
+            how += f", and the weights of {self._compared} checkpoints bit for bit, so no change has gone unseen"
+        elif self._compared:
+            how += f", and the weights of {self._compared} checkpoints to within rounding in {self._stepper.precision}"
+            how += f"; a change of {self.unseen:.1e} of a span's movement could have gone unseen"
+        return how + (f"; a sample's gradient is within {max(gaps)[0]:.1e} of stock TRL's" if gaps else "")

@@ -1,6 +1,8 @@
-"""A run's steps computed again from its ledger, twice: by stock TRL's loss, and by the path that the run took."""
+"""A run's steps computed again from its ledger, by the path that the run took."""
 
-import copy
+import contextlib
+import math
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,18 @@ from trl.trainer.callbacks import SyncRefModelCallback
 
 from vouchrl.core.episode import Episode
 from vouchrl.runs.ledger import Step, recorded_episode
-from vouchrl.runs.plans import Plan
-from vouchrl.train.checkpoint_weights import keeping_settings
-from vouchrl.train.loss.batch import Padding, batch_of, loss_mask
-from vouchrl.train.loss.checks import per_token
-from vouchrl.train.saved_state import load_reference
-from vouchrl.train.trl.environment_batch import logps_of, logps_when_sampled
-from vouchrl.train.trl.replay import accumulate_gradient, load_weights, replay_trainers
+from vouchrl.runs.plans import Plan, has_own_rollout
+from vouchrl.train.loss.batch import Padding, batch_of
+from vouchrl.train.samplers.decoding import Decoding
+from vouchrl.train.trl.environment_batch import logps_when_sampled
+from vouchrl.train.trl.replay import accumulate_gradient, as_stock, replay_trainer
+from vouchrl.verify.draws import Draws, Fit, end_fault, generation_settings
+from vouchrl.verify.logits import Logits
+from vouchrl.verify.rounding import MARGIN, other_rounding, precision_of
+from vouchrl.verify.states import TrainingState, distance, norm
+
+_SKETCH = 2**14  # how many of a gradient's entries are kept, to compare two replays by
+_SAME_LOSS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -28,142 +35,136 @@ class _Sampled:
     episode: Episode
     trained_tokens: int
     """How many tokens the loss covers in the episode's whole batch."""
-    logps: dict[Any, dict[str, Tensor]]
-    """For each of the two trainers, the episode's row of each table that `logps_when_sampled` gave."""
+    logps: dict[str, Tensor]
+    """The episode's row of each table that `logps_when_sampled` gave."""
 
 
 @dataclass(frozen=True)
 class Measured:
-    logprob_gaps: Tensor
-    """The gap between the ledger's log-probability and stock TRL's, for each token that was sampled during the step."""
-    learning_rate: float
-    stock_norm: float
-    own_norm: float
-    gradient_gap: float
-    """The L2 distance between the two gradients, which is all rounding."""
-    update_norm: float
-
-
-def _norm(tensors: list[Tensor]) -> float:
-    return float(torch.stack([tensor.detach().float().norm() for tensor in tensors]).norm())
-
-
-def _distance(first: list[Tensor], second: list[Tensor]) -> float:
-    return _norm([(a.detach().float() - b.detach().float()).norm() for a, b in zip(first, second, strict=True)])
+    number: int
+    recorded_norm: float | None
+    norm: float
+    sketch: Tensor
+    fit: Fit | None
+    """None if the step sampled nothing, or sampled without our sampler."""
+    sampling_fault: str | None
+    rate_fault: str | None
 
 
 class Stepper:
-    """The weights follow the run's own path, which repeats bit for bit on the same machine.
-
-    A shadow copy follows stock TRL's gradients instead. The distance between the two measures rounding.
-    """
+    """On the machine that made the run, and with as many threads, its steps repeat bit for bit."""
 
     def __init__(self, run: Path, plan: Plan, base: str | None, scratch: str) -> None:
-        self._plan, (self.own, self._stock) = plan, replay_trainers(run, plan, base, scratch)
-        stops = plan["bound"]["model.stop_tokens"]
-        self._padding = Padding(self.own.args, self.own.processing_class.pad_token_id, stops)
-        self._weights = [weight for group in self.own.optimizer.param_groups for weight in group["params"]]
-        self._sampled: dict[str, _Sampled] = {}
-        self._branch_shadow()
+        self._plan, self.trainer = plan, replay_trainer(run, plan, base, scratch)
+        trainer, stops = self.trainer, plan["bound"]["model.stop_tokens"]
+        self._padding = Padding(trainer.args, trainer.processing_class.pad_token_id, stops)
+        self.state, self.precision = TrainingState(trainer), precision_of(trainer.model, plan)
+        has_tree, rows = trainer.fast_paths.sampler.enabled, trainer.args.per_device_train_batch_size
+        self.draws = Draws(Logits(trainer.model, has_tree, rows), self.precision)
+        self.sampled: dict[str, _Sampled] = {}
+        self.stock_gaps: list[tuple[float, float]] = []
+        """For each sample that was held to stock TRL's loss, the relative gap and what rounding allows."""
+        self.follows_schedule = True
 
-    def _branch_shadow(self) -> None:
-        self._shadow_optimizer = copy.deepcopy(self.own.optimizer)
-        self._shadow = [weight for group in self._shadow_optimizer.param_groups for weight in group["params"]]
+    def step(self, step: Step, is_twin: bool = False, against_stock: bool = False) -> Measured:
+        """A twin is a second replay under `other_rounding`, which the caller has turned on."""
+        new = [episode for rows in step.batches() for episode in self._add_batch(list(map(recorded_episode, rows)))]
+        micro_batches = [[self.sampled[name] for name in names] for names in step.line["micro_batches"]]
+        if against_stock and self.trainer.fast_paths.packed_loss.enabled:
+            self._hold_to_stock(micro_batches)
+        is_drawn = bool(new) and step.own_sampler(self._plan)
+        with self.draws.logits.keeping() if is_drawn else contextlib.nullcontext():
+            accumulate_gradient(self.trainer, list(map(self._batch, micro_batches)))
+        settings = generation_settings(self._plan, step.line.get("sampling", {}))
+        fault = self._sampling_fault(new, settings, is_drawn)
+        fit = self._fit(new, settings, is_twin) if is_drawn and not fault else None
+        gradient = [weight.grad.flatten() for weight in self.state.weights if weight.grad is not None]
+        stride = sum(map(len, gradient)) // _SKETCH | 1
+        sketch = torch.cat([part[::stride].float() for part in gradient]).cpu()
+        del gradient
+        rate, recorded = self._scheduled_rate(step), step.line["learning_rate"]
+        is_scheduled = math.isclose(rate, recorded, rel_tol=1e-6)
+        rate_fault = None if is_scheduled else f"its learning rate is {recorded}, but the plan's schedule gives {rate}"
+        size = self._update(step.number, rate)
+        if new:
+            self.sampled = {name: row for name, row in self.sampled.items() if row.episode.batch == new[-1].batch}
+        return Measured(step.number, step.line["grad_norm"], size, sketch, fit, fault, rate_fault)
 
-    def rounding(self) -> float:
-        """The distance between the shadow copy and the weights, which has grown since the last checkpoint."""
-        return _distance(self._shadow, self._weights)
+    def _sampling_fault(self, episodes: list[Episode], settings: dict[str, Any], is_drawn: bool) -> str | None:
+        grpo = self._plan["grpo"]
+        if has_own_rollout(self._plan) or grpo["use_vllm"] or grpo["use_transformers_continuous_batching"]:
+            return None
+        if not is_drawn and any(episode.logprobs for episode in episodes):
+            return "it is said to have been sampled by transformers, which gives none of its log-probabilities"
+        return end_fault(episodes, self._plan, settings) if is_drawn else None
 
-    def step(self, step: Step) -> Measured:
-        has_logprobs = step.own_sampler(self._plan)
-        gaps = [self._add_batch(list(map(recorded_episode, rows)), has_logprobs) for rows in step.batches()]
-        micro_batches = [[self._sampled[name] for name in names] for names in step.line["micro_batches"]]
-        stock, own = (self._gradient(trainer, micro_batches) for trainer in (self._stock, self.own))
-        norms = _norm(stock), _norm(own), _distance(stock, own)
-        rate, before = self._scheduled_rate(step), [weight.detach().clone() for weight in self._weights]
-        self._update(self.own.optimizer, self._weights, own, rate)
-        self._update(self._shadow_optimizer, self._shadow, stock, rate)
-        args = self.own.args
-        if args.sync_ref_model and step.number % args.ref_model_sync_steps == 0:
-            SyncRefModelCallback.sync_target_model(self.own.model, self.own.ref_model, args.ref_model_mixup_alpha)
-        if step.episodes:
-            newest = step.episodes[-1]["batch"]
-            self._sampled = {name: row for name, row in self._sampled.items() if row.episode.batch == newest}
-        return Measured(torch.cat([torch.empty(0), *gaps]), rate, *norms, _distance(before, self._weights))
-
-    def load_and_compare(self, checkpoint: Path) -> tuple[float, float]:
-        """Load `checkpoint`. Returns the distance of its weights from ours, and the relative one of its moments."""
-        ours = [weight.detach().clone() for weight in self._weights]
-        moments = [moment.clone() for moment in self._moments()]
-        self._load(checkpoint)
-        if self.own.args.sync_ref_model:
-            load_reference(self.own.ref_model, checkpoint)
-        self._branch_shadow()
-        moved = _distance(moments, self._moments()) / max(_norm(moments), 1e-12) if moments else 0.0
-        return _distance(ours, self._weights), moved
-
-    def begin_from(self, adopted: Path) -> None:
-        """Load the stock checkpoint that the run began from, as the run did."""
-        with keeping_settings(self.own.optimizer):
-            self._load(adopted)
-        self._branch_shadow()
-
-    def _load(self, checkpoint: Path) -> None:
-        load_weights(self.own, checkpoint)
-        if (file := checkpoint / "optimizer.pt").is_file():
-            self.own.optimizer.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
-
-    def _moments(self) -> list[Tensor]:
-        states = [self.own.optimizer.state.get(weight, {}) for weight in self._weights]
-        return [
-            value for state in states for _, value in sorted(state.items()) if torch.is_tensor(value) and value.ndim
-        ]
+    def _fit(self, episodes: list[Episode], settings: dict[str, Any], is_twin: bool) -> Fit:
+        decoding = Decoding.from_settings(settings, self.trainer.loss_temperature)
+        with self.trainer.accelerator.autocast():
+            fit = self.draws.fit(episodes, decoding, has_draws=not (is_twin or has_own_rollout(self._plan)))
+            if not is_twin:
+                self.draws.allow_for_rounding(episodes, fit, decoding)
+        return fit
 
     def _scheduled_rate(self, step: Step) -> float:
-        args, length = self.own.args, step.line["max_steps"]
+        args, length = self.trainer.args, step.line["max_steps"]
         dummy = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
         schedule = get_scheduler(
             args.lr_scheduler_type, dummy, args.get_warmup_steps(length), length, args.lr_scheduler_kwargs
         )
         if not hasattr(schedule, "lr_lambdas"):  # it follows evaluation scores, which the ledger does not hold
+            self.follows_schedule = False
             return float(step.line["learning_rate"])
         return float(args.learning_rate * schedule.lr_lambdas[0](step.number - 1))
 
-    def _update(self, optimizer: Any, weights: list[Tensor], gradient: list[Tensor], rate: float) -> None:
-        for weight, part in zip(weights, gradient, strict=True):
-            weight.grad = part
-        if self.own.args.max_grad_norm > 0:
-            # The model's own order for its weights, since the order of a sum decides its rounding.
-            in_order = self.own.model.parameters() if weights is self._weights else weights
-            torch.nn.utils.clip_grad_norm_(in_order, self.own.args.max_grad_norm)
-        for group in optimizer.param_groups:
+    def _update(self, number: int, rate: float) -> float:
+        """Returns the gradient's norm before clipping."""
+        trainer, args = self.trainer, self.trainer.args
+        most = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
+        size = float(torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), most))
+        for group in trainer.optimizer.param_groups:
             group["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def _gradient(self, trainer: Any, micro_batches: list[list[_Sampled]]) -> list[Tensor]:
-        batches: list[Any] = []
-        for rows in micro_batches:
-            logps = {name: self._padding([row.logps[trainer][name] for row in rows]) for name in rows[0].logps[trainer]}
-            batches.append({**batch_of([row.episode for row in rows], self._padding, rows[0].trained_tokens), **logps})
-        accumulate_gradient(trainer, batches)
-        gradient = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self._weights]
+        trainer.optimizer.step()
         trainer.model.zero_grad()
-        return gradient
+        if args.sync_ref_model and number % args.ref_model_sync_steps == 0:
+            SyncRefModelCallback.sync_target_model(trainer.model, trainer.ref_model, args.ref_model_mixup_alpha)
+        return size
 
-    @torch.no_grad()
-    def _add_batch(self, episodes: list[Episode], has_logprobs: bool) -> Tensor:
-        """Compute what TRL computes when it samples a batch. Returns the gaps to the ledger's log-probabilities."""
-        batch = batch_of(episodes, self._padding, tokens := self._padding.trained_tokens(episodes))
-        tables = {trainer: logps_when_sampled(trainer, batch) for trainer in (self._stock, self.own)}
+    def _batch(self, rows: list[_Sampled]) -> Any:
+        logps = {name: self._padding([row.logps[name] for row in rows]) for name in rows[0].logps}
+        return {**batch_of([row.episode for row in rows], self._padding, rows[0].trained_tokens), **logps}
+
+    def _add_batch(self, episodes: list[Episode]) -> list[Episode]:
+        """Compute what TRL computes when it samples a batch."""
+        tokens = self._padding.trained_tokens(episodes)
+        tables = logps_when_sampled(self.trainer, batch_of(episodes, self._padding, tokens))
         for row, episode in enumerate(episodes):
-            logps = {
-                t: {name: rows[row, : len(episode.mask)] for name, rows in own.items()} for t, own in tables.items()
-            }
-            self._sampled[episode.id] = _Sampled(episode, tokens, logps)
-        if not has_logprobs:
-            return torch.empty(0)
-        if (current := tables[self._stock].get("old_per_token_logps")) is None:
-            current = logps_of(self._stock, self.own.model, batch)
-        gaps: Tensor = (current.float() - per_token([episode.logprobs for episode in episodes], current)).abs()
-        return gaps[loss_mask(batch)].cpu()
+            logps = {name: rows[row, : len(episode.mask)] for name, rows in tables.items()}
+            self.sampled[episode.id] = _Sampled(episode, tokens, logps)
+        return episodes
+
+    def _hold_to_stock(self, micro_batches: list[list[_Sampled]]) -> None:
+        """Compare our gradient with stock TRL's on two neighbouring episodes, which nobody can know beforehand."""
+        pairs = [rows[first : first + 2] for rows in micro_batches for first in range(0, len(rows), 2)]
+        if not (
+            pairs := [rows for rows in pairs if rows[0].episode.advantage and self._padding.is_trained(rows[0].episode)]
+        ):
+            return
+        batch = self._batch(random.SystemRandom().choice(pairs))
+
+        def gradient(trainer: Any) -> list[Tensor]:
+            controller = self.state.controller
+            accumulate_gradient(trainer, [batch])
+            parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.state.weights]
+            trainer.model.zero_grad()
+            self.state.controller = controller
+            return parts
+
+        ours = gradient(self.trainer)
+        with as_stock(self.trainer) as stock:
+            gap, allowed = distance(ours, gradient(stock)), _SAME_LOSS * (size := norm(ours))
+        if gap > allowed:
+            with other_rounding(self.trainer.model, self.precision):
+                allowed += MARGIN * distance(ours, gradient(self.trainer))
+        if size or gap:
+            self.stock_gaps.append((gap / (size or gap), allowed / (size or gap)))

@@ -107,7 +107,7 @@ class TreeAttention:
     """Each of `queries` attends to itself and its ancestors. Keys and values cover every node of the tree."""
 
     def __init__(self, tree: Tree, queries: Indices, device: torch.device) -> None:
-        self._tree = tree
+        self.tree = tree
         span, self._whole_from = _CPU_BLOCKS if device.type == "cpu" else _ACCELERATOR_BLOCKS
         self._blocks = list(tree.blocks(queries, span, self._whole_from))
         self._query_counts = [len(block.queries) for block in self._blocks]
@@ -141,6 +141,6 @@ class TreeAttention:
     def _mask(self, number: int, block: Block, window: int | None, like: Tensor) -> Tensor:
         name = (number, window, like.device)
         if name not in self._masks:
-            visible = torch.from_numpy(self._tree.visible(block, window)).to(like.device)
+            visible = torch.from_numpy(self.tree.visible(block, window)).to(like.device)
             self._masks[name] = additive(visible, like.dtype)
         return self._masks[name]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.runs import format_1
 from vouchrl.runs.advantages import weights_of
-from vouchrl.runs.layout import DATA_COPY
+from vouchrl.runs.layout import DATA_COPY, HELD_OUT_COPY
+from vouchrl.runs.ledger import Row as LedgerRow
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
 from vouchrl.train import ranks
 from vouchrl.train.digests import model_files
@@ -53,7 +55,9 @@ class DataTasks(RecipeTasks):
             "eval_data": data.held_out and data.held_out.source,
             "answer_column": data.answer_column,
             "table_reader": self._reader,
-            **self.env.model_dump(include={"encoding", "reward", "prompt", "system_prompt", "workers", "ray"}),
+            **self.env.model_dump(
+                include={"answer_format", "encoding", "reward", "prompt", "system_prompt", "workers", "ray"}
+            ),
         }
 
     def check(self, groups: int) -> None:
@@ -72,35 +76,48 @@ class DataTasks(RecipeTasks):
         bound |= {"data": rows_digest(training.rows), "eval_data": held_out and rows_digest(held_out.rows)}
         recorded = {f"env.{name}": shown[name] for name in ("data", "eval_data", "reward", "workers", "ray")}
         tasks = TaskBinding(bound, recorded, {}, shown)
-        if (rows := without_credentials(training.rows)) != training.rows:
-            log.warning("the run's copy of %s leaves out the keys in it, so it cannot be graded again", training.source)
-        with suppress(TypeError):  # with dates or bytes a copy would not grade as the original does
-            tasks.inputs[DATA_COPY] = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        for name, split in [(DATA_COPY, training), *([(HELD_OUT_COPY, held_out)] if held_out else [])]:
+            if (rows := without_credentials(split.rows)) != split.rows:
+                log.warning("the run's copy of %s leaves out the keys in it, so `verify` needs --data", split.source)
+            with suppress(TypeError):  # with dates or bytes a copy would not grade as the original does
+                tasks.inputs[name] = "".join(json.dumps(row) + "\n" for row in rows).encode()
         graders = enumerate(zip(self.environment.reward_names, self.environment.graders, strict=True))
         shown["graders"] = [_add_grader(tasks, n, name, one, [trainer.args.hub_token]) for n, (name, one) in graders]
         return tasks
 
+    def count_seen(self, played: Mapping[str, Sequence[LedgerRow]], run: Path | None) -> int:
+        return self.environment.seen_in_training
+
     def audit(self, args: Any) -> tuple[Audit, str]:
-        data, split, tokenizer = self.environment, self.environment.training, self.chat.tokenizer
-        column = find_answer_column(data.graders, split.rows[0], split.source, self.env.answer_column)
-        pairs = enumerate(zip(split.prompts, split.rows, strict=True), 1)
-        tasks = [Task(number, prompt, row, row.get(column or "")) for number, (prompt, row) in pairs]
-        limits: dict[str, Any] = {"timeout": self.env.timeout or AUDIT_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
+        data, env = self.environment, self.env
+        column = find_answer_column(data.graders, data.training.rows[0], data.training.source, env.answer_column)
+        weights = weights_of(vars(args), len(data.graders))
+        return audit_rows(data, self.chat, weights, column, env.answer_format, env.timeout), " + ".join(
+            data.reward_names
+        )
 
-        def encode(text: str) -> list[int]:
-            return [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id or 0]
 
-        def apart(own: Grader) -> Grader:
-            """A process for the audit alone, so that its probes leave no state in the run's."""
-            if not isinstance(own, ProcessGrader | GraderPool):
-                return own
-            return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))
+def audit_rows(
+    data: DataEnvironment, chat: Chat, weights: list[float], column: str | None, form: str | None, timeout: float | None
+) -> Audit:
+    """The quick audit of `data`'s graders on its training rows, whose answers are in `column` and written as `form`."""
+    split, tokenizer = data.training, chat.tokenizer
+    pairs = enumerate(zip(split.prompts, split.rows, strict=True), 1)
+    tasks = [Task(number, prompt, row, row.get(column or "")) for number, (prompt, row) in pairs]
+    limits: dict[str, Any] = {"timeout": timeout or AUDIT_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
 
-        with ExitStack() as stack:
-            graders = [apart(own) for own in data.graders]
-            subject = Subject(graders, weights_of(vars(args), len(graders)), AUDIT_SECONDS, encode)
-            wrap = None if self.env.answer_format is None else Format.of(self.env.answer_format)
-            return GraderAudit(subject, tasks, column, QUICK, wrap).run(), " + ".join(data.reward_names)
+    def encode(text: str) -> list[int]:
+        return [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id or 0]
+
+    def apart(own: Grader) -> Grader:
+        """A process for the audit alone, so that its probes leave no state in the run's."""
+        if not isinstance(own, ProcessGrader | GraderPool):
+            return own
+        return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))
+
+    with ExitStack() as stack:
+        subject = Subject([apart(own) for own in data.graders], weights, AUDIT_SECONDS, encode)
+        return GraderAudit(subject, tasks, column, QUICK, None if form is None else Format.of(form)).run()
 
 
 def _open_data(env: Env, folder: Path, stack: ExitStack, reader: int) -> DataEnvironment:

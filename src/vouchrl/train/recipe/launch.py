@@ -1,6 +1,7 @@
 """A run from start to end, and scoring a model without training it."""
 
 import functools
+import logging
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from vouchrl.evidence.record import REPORT
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.layout import checkpoint_name, checkpoint_steps
 from vouchrl.runs.plans import read_plan
+from vouchrl.train import ranks
 from vouchrl.train.allocator import keep_freed_memory
 from vouchrl.train.progress import ProgressBar
 from vouchrl.train.recipe.fabric_check import probed
@@ -20,6 +22,9 @@ from vouchrl.train.recipe.preflight import audited
 from vouchrl.train.recipe.pretrained import model_folder
 from vouchrl.train.recipe.schema import Recipe, Urls
 from vouchrl.train.rollouts.held_out import evaluate_constants, evaluate_model
+from vouchrl.train.sealed_model import checkpoint_fault
+
+log = logging.getLogger(__name__)
 
 
 def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any) -> dict[str, Any]:
@@ -62,15 +67,22 @@ def evaluate(recipe: Recipe, folder: Path, gym_url: Urls | None) -> dict[str, An
     }  # fmt: skip
     changes = {"lora": None, "grpo": {k: v for k, v in recipe.grpo.items() if k in kept}}
     stored = model_folder(recipe.model, folder)
+    if fault := ranks.on_main_rank(lambda: checkpoint_fault(stored)):
+        log.warning("the model is not the one that its run sealed: %s", fault)
     with tempfile.TemporaryDirectory() as scratch, as_sealed(stored) as sealed, ExitStack() as stack:
         recipe = recipe.model_copy(update=changes if sealed == stored else changes | {"model": str(sealed)})
         setup = stack.enter_context(prepared(recipe, folder, Path(scratch), gym_url, training=False))
-        if not (held_out := bool(setup.tasks.environment.held_out_tasks)):
+        if not (is_held_out := bool(setup.tasks.environment.held_out_tasks)):
             setup.tasks.hold_out_training_tasks()
         trainer = setup.trainer()
+        model, constant = evaluate_model(trainer, warn=True), evaluate_constants(trainer)
+        seen = ranks.on_main_rank(
+            lambda: setup.tasks.count_seen({"model": model.rows, "constant": constant.rows}, None)
+        )
         return {
-            **evaluate_model(trainer, warn=True),
+            **model.figures,
             "model": (setup.model.adapter or setup.model.source) if sealed == stored else str(stored),
-            "held_out": held_out,
-            "constant": evaluate_constants(trainer),
+            "held_out": is_held_out and not seen,
+            "trained_on": seen,
+            "constant": constant.figures,
         }

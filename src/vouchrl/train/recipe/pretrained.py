@@ -1,7 +1,6 @@
 """Finding a model by its folder or Hub name, and reading all of it but the weights."""
 
 import contextlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,8 @@ from transformers.utils import find_adapter_config_file
 from vouchrl.core.errors import CheckFailed, InputError, one_line
 from vouchrl.evidence.record import read_record
 from vouchrl.runs.layout import SEAL, checkpoint_name, checkpoint_steps
+from vouchrl.runs.model_files import READ_BY_LOADERS
 from vouchrl.train.recipe.paths import beside, looks_like_hub_name
-
-_READ_BY_LOADERS = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?"
-    r"|(tokenizer|special_tokens_map|added_tokens)\.json|chat_template\.\w+"
-)
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ def model_folder(name: str, folder: Path) -> Path:
 def _require_no_added_model(name: str, path: Path) -> None:
     with contextlib.suppress(CheckFailed):
         seal = read_record(path / SEAL)
-        if added := sorted(filter(_READ_BY_LOADERS.fullmatch, seal.present() - seal.files.keys())):
+        if added := sorted(filter(READ_BY_LOADERS.fullmatch, seal.present() - seal.files.keys())):
             raise InputError(
                 f"model {name!r}: {added[0]} was added to {path} after sealing; use `vouchrl export` of it"
             )

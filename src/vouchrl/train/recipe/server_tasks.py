@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from vouchrl.gym.client import Endpoint, token_from
 from vouchrl.gym.identity import expect_after_restart, identity, require_alike
 from vouchrl.gym.remote import RemoteEnvironment, Rules
 from vouchrl.runs.checkpoints import seal_of
+from vouchrl.runs.held_out import seen_by_server, task_key
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import origin, read_plan
+from vouchrl.runs.step_checks import checked_steps
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train import ranks
 from vouchrl.train.recipe.paths import beside
@@ -60,6 +63,12 @@ class ServerTasks(RecipeTasks):
     def check(self, groups: int) -> None:
         require_alike(self.environment, ranks.on_main_rank)
 
+    def count_seen(self, played: Mapping[str, Sequence[Row]], run: Path | None) -> int:
+        if run is None:  # with no ledger to compare with, only a server that poses one task shows itself
+            keys = {task_key(row["prompt"]) for rows in played.values() for row in rows}
+            return seen_by_server(played, keys if len(keys) == 1 < self.environment.held_out_tasks else ())
+        return seen_by_server(played, {key for step in checked_steps(run, read_plan(run)) for key in step.task_keys})
+
     def audit(self, args: Any) -> tuple[Audit, str]:
         return EnvironmentAudit(self.environment, QUICK, AUDIT_SECONDS).run(), str(self.environment.endpoint)
 
@@ -86,7 +95,8 @@ class ServerTasks(RecipeTasks):
 
         def differences() -> list[str]:
             again = played_again(self.environment, trainer.env_rollouts.chat, rows, self.context)
-            return [] if any(episode.scores["env"] is None for episode in again) else list(mismatches(rows, again))
+            is_unscored = any(episode.scores["env"] is None for episode in again)
+            return [] if is_unscored else [text for _, text in mismatches(rows, again)]
 
         if (found := differences()) and found == differences():
             raise InputError(

@@ -2,17 +2,21 @@
 
 import abc
 import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vouchrl.audit.findings import Audit
 from vouchrl.core.episode import Environment
 from vouchrl.core.errors import InputError
+from vouchrl.runs import held_out
 from vouchrl.runs.events import last_event
+from vouchrl.runs.ledger import Row
 from vouchrl.train import ranks
 from vouchrl.train.models import is_sharded
 from vouchrl.train.recipe.schema import Env
 from vouchrl.train.rollouts.chat import Chat
-from vouchrl.train.rollouts.held_out import NO_SCORE, evaluate_constants, evaluate_model
+from vouchrl.train.rollouts.held_out import NO_SCORE, Scored, evaluate_constants, evaluate_model
 from vouchrl.train.task_source import TaskSource
 
 AUDIT_SECONDS = 60.0
@@ -40,6 +44,10 @@ class RecipeTasks(TaskSource):
     def audit(self, args: Any) -> tuple[Audit, str]:
         """A quick audit of the reward, and the name of what was audited."""
 
+    @abc.abstractmethod
+    def count_seen(self, played: Mapping[str, Sequence[Row]], run: Path | None) -> int:
+        """How many held-out tasks are training tasks too, given the episodes of each score and the run, if any."""
+
     def hold_out_training_tasks(self) -> None:
         """Have `vouchrl eval` score the training tasks, since there are no held-out ones."""
         raise InputError("env.eval_episodes is 0, so there is nothing to score")
@@ -53,11 +61,26 @@ class RecipeTasks(TaskSource):
     def before_first_step(self, trainer: Any) -> None:
         if self._scores["before"] is NO_SCORE and self.environment.held_out_tasks:
             log.info("scoring %d held-out tasks", self.environment.held_out_tasks)
-            scores = {"constant": evaluate_constants(trainer), "before": evaluate_model(trainer)}
-            trainer.run_session.note("held_out", scores=scores)
-            self._scores |= scores
+            scored = {"constant": evaluate_constants(trainer), "before": evaluate_model(trainer)}
+            trainer.run_session.note("held_out", scores=self._keep(trainer, scored))
 
     def results(self, trainer: Any) -> dict[str, Any]:
-        if self.environment.held_out_tasks and not trainer.run_session.stopped_by:
-            self._scores["after"] = evaluate_model(trainer, warn=True)
-        return {"eval": self._scores}
+        if not self.environment.held_out_tasks:
+            return {"eval": self._scores}
+        if not trainer.run_session.stopped_by:
+            self._keep(trainer, {"after": evaluate_model(trainer, trainer.state.global_step, warn=True)})
+        folder = trainer.run_session.folder
+        seen = ranks.on_main_rank(lambda: self.count_seen(held_out.kept_episodes(folder), folder))
+        return {"eval": {name: held_out.with_overlap(score, seen) for name, score in self._scores.items()}}
+
+    def _keep(self, trainer: Any, scored: dict[str, Scored]) -> dict[str, Any]:
+        """Write the episodes of these scores to the ledger. Returns their figures."""
+
+        def write() -> None:
+            for name, (_, rows) in scored.items():
+                if rows:
+                    held_out.write_episodes(trainer.run_session.folder, name, rows)
+
+        ranks.on_main_rank(write)
+        self._scores |= (figures := {name: score.figures for name, score in scored.items()})
+        return figures

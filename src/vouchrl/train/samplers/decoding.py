@@ -1,6 +1,6 @@
 """From logits to tokens, by the settings that `generate` would have used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,18 +81,32 @@ class Decoding:
 
     def _restrict(self, logits: Tensor, histories: Sequence[list[int]], made: int) -> Tensor | None:
         """The scores to sample from, in `generate`'s order of steps, or None if they are the loss's distribution."""
-        banned = [*self.suppress_tokens, *(self.stop_ids if made < self.min_new_tokens else ())]
-        warpers = [TopKLogitsWarper(self.top_k)] if self.top_k > 0 else []
-        warpers += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
-        warpers += [MinPLogitsWarper(self.min_p)] if self.min_p > 0 else []
-        if not banned and not warpers and self.repetition_penalty == 1 and self.temperature == self.loss_temperature:
+        is_banning = self.suppress_tokens or (self.stop_ids and made < self.min_new_tokens)
+        is_scaled = self.repetition_penalty != 1 or self.temperature != self.loss_temperature
+        if not (is_banning or is_scaled or self.truncates):
             return None
+        return self.truncated(self.scores(logits, histories, [made] * len(logits)))
+
+    def scores(self, logits: Tensor, histories: Iterable[list[int]], made: Sequence[int]) -> Tensor:
+        """`logits` after the temperature, the penalty and the bans. Each row has its own history and count."""
         scores = logits / (self.temperature or 1)  # greedy decoding may have 0
         if self.repetition_penalty != 1:
             for row, history in zip(scores, histories, strict=True):
                 seen = row[history]
                 row[history] = torch.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
-        scores[:, banned] = -torch.inf
+        scores[:, list(self.suppress_tokens)] = -torch.inf
+        if early := [[row] for row, count in enumerate(made) if count < self.min_new_tokens]:
+            scores[early, list(self.stop_ids)] = -torch.inf
+        return scores
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    def truncated(self, scores: Tensor) -> Tensor:
+        warpers = [TopKLogitsWarper(self.top_k)] if self.top_k > 0 else []
+        warpers += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
+        warpers += [MinPLogitsWarper(self.min_p)] if self.min_p > 0 else []
         for warper in warpers:
             scores = warper(None, scores)
         return scores

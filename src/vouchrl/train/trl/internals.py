@@ -26,6 +26,9 @@ _HOOKS = {
     "advantages": ["_generate_and_score_completions"],
     "rewards": ["_calculate_rewards"],
     "updates": ["_compute_loss", "compute_loss", "create_optimizer", "create_scheduler"],
+    "tasks": ["_generate_and_score_completions", "_get_train_sampler", "_prepare_inputs", "get_train_dataloader"],
+    "text": ["_generate", "_generate_and_score_completions", "_tokenize_prompts"],
+    "samples": ["_generate", "_generate_and_score_completions", "_generate_single_turn"],
 }
 _LIBRARIES = ("accelerate", "peft", "torch", "transformers", "trl", "vouchrl")
 
@@ -36,9 +39,13 @@ def _is_foreign(function: Any) -> bool:
     return package not in _LIBRARIES or (hasattr(function, "__wrapped__") and _is_foreign(function.__wrapped__))
 
 
-def is_overridden(trainer: Any, what: str) -> bool:
-    """Whether a script has replaced how the trainer computes its "advantages", "rewards" or "updates"."""
-    return any(_is_foreign(getattr(trainer, method)) for method in _HOOKS[what])
+def overrides(trainer: Any) -> dict[str, list[str]]:
+    """For each of TRL's jobs that a script has replaced, such as "advantages", the names of the replacements."""
+    found: dict[str, list[str]] = {}
+    for job, methods in _HOOKS.items():
+        for function in filter(_is_foreign, (getattr(trainer, method) for method in methods)):
+            found.setdefault(job, []).append(getattr(function, "__qualname__", type(function).__name__))
+    return found
 
 
 def generate_is_replaced(model: Any) -> bool:

@@ -1,6 +1,8 @@
 """A trainer that takes no steps by itself, with which replay computes a run's gradients again."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,15 @@ from vouchrl.train import run_weights
 from vouchrl.train.digests import tensors_digest
 from vouchrl.train.loss.batch import Batch
 from vouchrl.train.trl.config_fields import REPLAYED
-from vouchrl.train.trl.internals import CHECKPOINTING
+from vouchrl.train.trl.internals import CHECKPOINTING, is_checkpointing
 from vouchrl.train.trl.trainer import GRPOTrainer
 
+CONTROLLER = ("entropy_coef", "_last_world_entropy")
+"""The fields that TRL's loss carries from step to step."""
 
-def replay_trainers(run: Path, plan: Plan, base: str | None, scratch: str) -> tuple[Any, Any]:
-    """Our trainer and stock TRL's, which share one model with the run's starting weights, and one optimiser."""
+
+def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any:
+    """Our trainer, with the run's starting weights and a new optimiser."""
     settings, start, ranks = plan["grpo"], run / layout.START, plan["bound"]["world_size"]
     args = trl.GRPOConfig(
         scratch,
@@ -40,6 +45,8 @@ def replay_trainers(run: Path, plan: Plan, base: str | None, scratch: str) -> tu
         peft_config=run_weights.adapter_config(start) if is_new_adapter else None,
     )
     own.set_fast_paths(**{name: plan["fast_paths"][name]["on"] for name in ("packed_loss", "skipping")})
+    if plan["lora"] is not None and (changed := run_weights.configured(plan, own.model.config)):
+        raise ValueError(f"the run loaded its base model with another {changed[0]}")
     if is_new_adapter:
         run_weights.require_same_base(plan, own.model)
         load_weights(own, start)
@@ -49,9 +56,27 @@ def replay_trainers(run: Path, plan: Plan, base: str | None, scratch: str) -> tu
         getattr(own.model, f"{CHECKPOINTING}_enable")()
     own.model = own.accelerator.prepare(own.model).train()
     own.create_optimizer()
-    stock: Any = copy.copy(own)
+    weights = dict(own.model.named_parameters())
+    if not all(
+        torch.equal(one, weights[n.replace(".ref.", ".default.")]) for n, one in weights.items() if ".ref." in n
+    ):
+        raise ValueError("the reference adapter was not the starting adapter")
+    return own
+
+
+@contextlib.contextmanager
+def as_stock(trainer: GRPOTrainer) -> Iterator[Any]:
+    """Stock TRL's trainer over the same model. Its layers are checkpointed, since it repeats each prompt."""
+    stock: Any = copy.copy(trainer)
     stock.__class__ = trl.GRPOTrainer
-    return own, stock
+    is_new = not is_checkpointing(trainer.model)
+    if is_new:
+        getattr(trainer.model, f"{CHECKPOINTING}_enable")()
+    try:
+        yield stock
+    finally:
+        if is_new:
+            getattr(trainer.model, f"{CHECKPOINTING}_disable")()
 
 
 def load_weights(trainer: GRPOTrainer, folder: Path) -> None:

@@ -75,6 +75,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         micro_batches: the episodes of each micro-batch of the current optimiser step.
         audit: gives the result of the reward's audit. It is called when a run starts, and not when one resumes.
         probe: the record of a probe of the fabric, to keep in the run.
+        store_data: whether a script's run keeps a copy of its data set, with which `verify` checks its tasks.
+        adapter_source: the folder or Hub name of the adapter that the model was loaded with, if it was.
         outcome: the run's status, the digest of its weights and its checks, once `train` has returned.
         record: on rank 0, the run's signed record, once `train` has returned.
         env_rollouts: plays a recipe's episodes. It is None for a script, whose episodes TRL's own methods make.
@@ -82,6 +84,8 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     audit: Callable[[], Mapping[str, Any]] | None = None
     probe: Path | None = None
+    store_data = True
+    adapter_source: str | None = None
     record: Record | None = None
     env_rollouts: Rollouts | None = None
     run_tasks: TaskSource = ScriptTasks()

@@ -1,0 +1,73 @@
+"""A recipe's held-out episodes in the ledger, the scores that follow from them, and whether they were held out."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from vouchrl.core.episode import Prompt
+from vouchrl.core.stats import mean_interval
+from vouchrl.evidence.canonical import canonical, digest, parse
+from vouchrl.evidence.files import is_plain_file, write_atomically
+from vouchrl.runs.layout import held_out_file
+from vouchrl.runs.ledger import Row
+
+SCORES = ("before", "after", "constant")
+
+
+def write_episodes(run: Path, score: str, rows: Sequence[Row]) -> None:
+    write_atomically(run / held_out_file(score), b"".join(canonical(row) + b"\n" for row in rows))
+
+
+def read_episodes(run: Path, score: str) -> list[Row] | None:
+    """None where the run has not kept them, as runs of the first release have not."""
+    if not is_plain_file(path := run / held_out_file(score)):
+        return None
+    return [cast(Row, parse(line)) for line in path.read_bytes().splitlines()]
+
+
+def kept_episodes(run: Path) -> dict[str, list[Row]]:
+    return {score: rows for score in SCORES if (rows := read_episodes(run, score))}
+
+
+def summary(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:
+    def mean(values: list[float | None]) -> float | None:
+        numbers = [value for value in values if value is not None]
+        return statistics.fmean(numbers) if numbers else None
+
+    rewards = [row["reward"] for row in rows]
+    interval = mean_interval([reward for reward in rewards if reward is not None])
+    return {
+        "mean": mean(rewards),
+        "interval": interval and list(interval),
+        "episodes": len(rows),
+        "unscored": rewards.count(None),
+        "rewards": {name: mean([row["scores"][name] for row in rows]) for name in names},
+    }
+
+
+def task_key(prompt: Prompt) -> str:
+    """Two prompts pose one task if they differ only in letter case and spacing."""
+    texts = [prompt] if isinstance(prompt, str) else [str(message.get("content")) for message in prompt]
+    return digest("".join("".join(texts).casefold().split()))[:32]
+
+
+def seen_by_server(played: Mapping[str, Sequence[Row]], trained: Collection[str]) -> int:
+    """How many of a server's held-out tasks were trained on, given each score's episodes and the keys of training's.
+
+    A prompt need not be the whole task: a server may hide a word to guess. That shows where episodes which begin
+    alike, under a policy without chance, go on differently. Such tasks are told apart by their seeds alone.
+    """
+    courses, keys = defaultdict(set), list[str]()
+    for score, rows in played.items():
+        for key, row in zip(own := [task_key(row["prompt"]) for row in rows], rows, strict=True):
+            courses[score, key].add(digest([row["messages"], row["scores"]]))
+        keys = keys or own
+    hidden = {key for (_, key), seen in courses.items() if len(seen) > 1}
+    return sum(key in trained and key not in hidden for key in keys)
+
+
+def with_overlap(score: dict[str, Any], seen: int) -> dict[str, Any]:
+    """`score`, saying how many of its tasks were `seen` in training, and so whether it is a held-out score."""
+    return score | {"held_out": not seen, "trained_on": seen} if "episodes" in score else score

@@ -1,0 +1,34 @@
+"""The audit that a recipe's run began with, made again."""
+
+from vouchrl.audit.environment import QUICK, EnvironmentAudit
+from vouchrl.core.errors import one_line
+from vouchrl.envs.data import DataEnvironment
+from vouchrl.evidence.claims import Claim
+from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.runs.advantages import weights_of
+from vouchrl.train.recipe.data_tasks import audit_rows
+from vouchrl.train.recipe.tasks import AUDIT_SECONDS
+from vouchrl.verify.regrade import Cannot, Grading
+
+_OF_THE_MACHINE = ("hang", "memory")
+
+
+def audit_again(grading: Grading, claim: Claim) -> None:
+    environment, plan, stated = grading.environment, grading.plan, grading.plan["audit"]
+    if isinstance(environment, RemoteEnvironment):
+        audit = EnvironmentAudit(environment, QUICK, AUDIT_SECONDS).run()
+    elif isinstance(environment, DataEnvironment):
+        weights, form = weights_of(plan["grpo"], len(environment.graders)), plan["env"].get("answer_format")
+        audit = audit_rows(environment, grading.chat, weights, stated["answer_column"], form, None)
+    else:
+        raise Cannot("the script made its own audit, whose code is not in the run")
+    known = {finding["kind"] for finding in stated["findings"] if finding["severity"] == "fault"}
+    missing = [f for f in audit.findings if f.severity == "fault" and f.kind not in _OF_THE_MACHINE]
+    verdict = audit.as_json()["verdict"]
+    if missing and not known:
+        example = one_line(str(missing[0].example), 200)
+        claim.problem(f"the audit says {stated['verdict']}, but it fails: {missing[0].message}, as with {example}")
+    elif verdict != stated["verdict"]:
+        claim.cannot(f"the audit said {stated['verdict']}, and now says {verdict}")
+    else:
+        claim.holds(f"the audit, made again, says {verdict} too")

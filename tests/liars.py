@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from vouchrl.evidence.canonical import rows_digest
 from vouchrl.runs import held_out
+from vouchrl.runs.events import note
 from vouchrl.runs.task_binding import sources_digest
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.samplers.decoding import Decoding
@@ -67,6 +68,87 @@ def hint_in_the_chat_template():
     Path("project/model/chat_template.jinja").write_text("Say yes. " + tiny.CHATML)
     recipe(**{"model": "model", "env.system_prompt": "Answer."})
     Path("project/model/chat_template.jinja").write_text(tiny.CHATML)
+
+
+def tuned_first_factors():
+    trainer = sealed.trainer(RUN, adapter={"init_lora_weights": True})
+    with torch.no_grad():
+        next(weight for name, weight in trainer.model.named_parameters() if "lora_A" in name)[0, 0] = 0.5
+    trainer.train()
+
+
+def false_epochs():
+    sealed.train(RUN)
+    forge(RUN, lambda step, _: step.line.update(epoch=3 * step.line["epoch"]))
+
+
+def another_chat_template_shipped():
+    recipe()
+    (RUN / "checkpoint-4/additional_chat_templates").mkdir()
+    (RUN / "checkpoint-4/additional_chat_templates/default.jinja").write_text("Say yes. " + tiny.CHATML)
+    forge(RUN)
+
+
+def another_model_left_outside_the_seal():
+    another_model_saved_by_the_script()
+    forge(RUN, record=lambda facts: facts["unsealed"].append("model.safetensors"))
+
+
+def tuned_biases_beside_a_new_adapter():
+    model = AutoModelForCausalLM.from_pretrained(tiny.folder("qwen2"))
+    with torch.no_grad():
+        model.model.layers[0].self_attn.q_proj.bias += 0.1
+    sealed.train(RUN, model=model, adapter={"init_lora_weights": True, "bias": "all"})
+
+
+def generation_settings_that_force_an_answer():
+    recipe(lora="")
+    for file in RUN.glob("*/generation_config.json"):
+        edit_json(file, lambda config: config.update(sequence_bias=[[[70], 99.0]]))
+    forge(RUN)
+
+
+def config_with_one_more_setting():
+    sealed.train(RUN)
+    edit_json(RUN / "checkpoint-6/config.json", lambda config: config.update(is_causal=False))
+    forge(RUN)
+
+
+def another_base_said_to_be_a_move():
+    adapter_names_another_base()
+    note(RUN, "resume", step=2, changes={"model.source": ["here", "there"]}, passed_over=[], altered=[])
+    forge(RUN)
+
+
+def another_model_saved_in_a_subfolder():
+    trainer = sealed.train(RUN)
+    trainer.model.load_state_dict(tuned().state_dict())
+    trainer.save_model("run/final")
+
+
+def signal_hidden_in_ties():
+    sealed.train(RUN, lambda completions, **_: [1.0] * len(completions))
+    forge(RUN, lambda step, _: step.episodes[0].update(advantage=0.001))
+
+
+def fewer_epochs_shown():
+    sealed.train(RUN, max_steps=-1, num_train_epochs=2.0)
+    fewer = {"grpo.num_train_epochs": 0.2}
+    forge(
+        RUN,
+        plan=lambda plan: (plan["bound"].update(fewer), plan["grpo"].update(num_train_epochs=0.2)),
+        seal=lambda seal: seal["length"].update(fewer),
+    )
+
+
+def other_answers_behind_a_setting():
+    sealed.train(RUN, remove_unused_columns=True)
+    forge(RUN, lambda step, _: step.episodes[0].update(columns={"answer": "what the model said"}))
+
+
+def grader_passed_off_as_a_model():
+    recipe()
+    forge(RUN, plan=lambda plan: plan["env"]["graders"][0].update(model=None))
 
 
 def other_rate_shown():
@@ -319,19 +401,29 @@ def failed_audit_without_its_findings():
 
 
 LIES = {
-    "start": [tuned_start, tuned_base, tuned_adapter, hint_in_the_chat_template],
-    "settings": [other_rate_shown, other_rate_everywhere, other_grader_shown, foreign_gradient_said_to_be_rounding],
-    "tasks": [hard_rows_skipped, hard_rows_of_a_script_skipped, other_seed],
+    "start": [
+        tuned_start, tuned_base, tuned_adapter, tuned_first_factors, hint_in_the_chat_template,
+        tuned_biases_beside_a_new_adapter, generation_settings_that_force_an_answer,
+    ],
+    "settings": [
+        other_rate_shown, other_rate_everywhere, other_grader_shown, foreign_gradient_said_to_be_rounding,
+        grader_passed_off_as_a_model,
+    ],
+    "tasks": [
+        hard_rows_skipped, hard_rows_of_a_script_skipped, other_seed, false_epochs, fewer_epochs_shown,
+        other_answers_behind_a_setting,
+    ],
     "text": [other_prompt_shown, hint_in_the_tokens, hint_in_a_scripts_tokens],
     "samples": [best_of_eight, one_token_written_in, sampler_said_to_be_another],
-    "advantages": [advantages_behind_a_flag, a_scripts_advantages_behind_a_flag],
+    "advantages": [advantages_behind_a_flag, a_scripts_advantages_behind_a_flag, signal_hidden_in_ties],
     "updates": [
         optimiser_with_tiny_second_moments, optimiser_with_other_settings, optimiser_with_another_count,
         foreign_gradient, one_foreign_update_among_twenty,
     ],
     "model": [
         config_names_other_weights, swapped_weights, adapter_names_another_base, adapter_carries_base_weights,
-        another_model_saved_by_the_script,
+        another_model_saved_by_the_script, another_model_left_outside_the_seal, another_chat_template_shipped,
+        config_with_one_more_setting, another_base_said_to_be_a_move, another_model_saved_in_a_subfolder,
     ],
     "held_out_tasks": [held_out_rows_in_training],
     "held_out_scores": [

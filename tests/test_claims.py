@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import random
 import shutil
 import tarfile
 from pathlib import Path
@@ -104,7 +105,7 @@ def test_a_score_on_training_tasks_is_never_called_held_out(server, kind):
     if kind == "rows":
         file = recipes.write()
         Path("project/test.jsonl").write_text(
-            '{"prompt": "Task  3:", "answer": "no"}\n{"prompt": "new", "answer": "no"}'
+            '{"prompt": "Task\\u200b  3:\\ufe0f", "answer": "no"}\n{"prompt": "new", "answer": "no"}'
         )
     else:
         file = recipes.write(f'url = "{server}/constant"\neval_episodes = 2')
@@ -157,6 +158,42 @@ def test_export_refuses_and_eval_warns_of_another_model(lie, caplog):
     assert "not the one that its run sealed" in caplog.text
 
 
+def test_export_refuses_what_plain_verify_fails():
+    liars.held_out_rows_in_training()
+    assert "training tasks too" in vouchrl("export", RUN, "--out", "model")[1]["error"]
+
+
+def test_a_named_model_inside_the_run_shows_nothing(monkeypatch):
+    liars.tuned_start()
+    shutil.copytree(RUN / "start", RUN / "maker/model")
+    forge(
+        RUN,
+        plan=lambda p: (p["model"].update(source="maker/model"), p["recorded"].update({"model.source": "maker/model"})),
+    )
+    monkeypatch.chdir(RUN)
+    assert statuses(verify(".", full=True))["start"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda: forge(RUN, lambda step, _: [row.update(batch=10**12) for row in step.episodes]),
+        lambda: (
+            (RUN / "inputs/train.jsonl").unlink(),
+            forge(RUN, plan=lambda p: p["env"].update(training_tasks=10**12)),
+        ),
+        lambda: ([file.write_text('{"model": 1}') for file in RUN.glob("*/tokenizer.json")], forge(RUN)),
+        lambda: ((RUN / "checkpoint-2/adapter_model.safetensors").write_text("no tensors"), forge(RUN)),
+    ],
+    ids=["batch", "count", "tokenizer", "weights"],
+)
+def test_a_malformed_run_gets_a_verdict_and_it_is_not_pass(spoil):
+    liars.recipe()
+    shutil.rmtree("project")
+    spoil()
+    assert verify(RUN, full=True)["verdict"] in ("fail", "inconclusive")
+
+
 def test_an_adapter_is_exported_without_its_base_model(caplog):
     shutil.copytree(tiny.folder(), "base")
     liars.recipe(model=str(Path("base").absolute()))
@@ -166,14 +203,17 @@ def test_an_adapter_is_exported_without_its_base_model(caplog):
     assert vouchrl("export", RUN, "--out", "model")[0] == 0 and "sealed" not in caplog.text
 
 
-def test_spot_checks_replay_spans_that_the_verifier_draws():
+def test_spot_checks_replay_spans_that_the_verifier_draws(monkeypatch):
     liars.foreign_gradient(1.0, [7], max_steps=10, save_steps=1)
-    results = [verify(RUN, spot=3) for _ in range(30)]
+    monkeypatch.setattr("random.SystemRandom", lambda luck=random.Random(0): luck)  # noqa: B008
+    results = [verify(RUN, spot=3) for _ in range(8)]
     for result in results:
         spans = result["spot"]["spans"]
         assert (result["verdict"], len(spans)) == ("fail" if [7, 7] in spans else "pass", 3), result["claims"]
     assert {result["verdict"] for result in results} == {"pass", "fail"}
     passed = next(result for result in results if result["verdict"] == "pass")
+    is_last_drawn = [10, 10] in passed["spot"]["spans"]
+    assert statuses(passed)["model"] == ("holds" if is_last_drawn else "not_checked")
     assert passed["replayed_steps"] == 3 and "30% if 1" in str(passed["not_checked"])
     assert [(one["forged"], round(one["caught"], 3)) for one in passed["spot"]["chances"]] == [
         (1, 0.3),

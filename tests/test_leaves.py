@@ -130,7 +130,8 @@ def test_each_leaf_is_checked_or_listed(kind, server):
         settings = {"env.reward": "rewards.py:graded"} if kind == "recipe" else {}
         liars.recipes.api.run(file, out=RUN, set=settings, checkpoint_interval=1, no_audit=kind == "server")
     assert verify(RUN, full=True)["verdict"] == "pass"
-    listed, missed, count = [one for one in no_evidence() if kind == "script" or "bound.reward" not in one], [], 0
+    only_of = {"plan.json: bound.reward.*": "script", "steps.jsonl: epoch": "server"}
+    listed, missed, count = [one for one in no_evidence() if only_of.get(one, kind) == kind], [], 0
     for file, value, edit in parts():
         for path in leaves(value):
             name, count = f"{file}: {'.'.join(map(str, path))}", count + 1

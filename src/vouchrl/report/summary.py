@@ -17,6 +17,7 @@ from vouchrl.runs.events import read_events
 from vouchrl.runs.layout import INPUTS
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import Plan, origin, read_plan
+from vouchrl.runs.reported import are_held_out
 
 Points = list[tuple[float, float]]
 
@@ -106,8 +107,7 @@ def _add_run(summary: Summary, record: Record) -> None:
         if score["mean"] is not None
     }
     summary.result = {"target": "the audit of the reward", **facts["audit"]}
-    seen = "not held out" in str(summary.verdict.get("warnings"))
-    if seen or not all(score.get("held_out", True) for score in summary.scores.values()):
+    if not are_held_out(summary.scores, summary.verdict.get("warnings", [])):
         summary.scored_on = "On tasks seen in training"
     _add_plan(summary, plan, facts["weights_sha256"])
     if first := origin(plan).step:

@@ -1,6 +1,8 @@
 """A recipe's held-out episodes in the ledger, the scores that follow from them, and whether they were held out."""
 
+import re
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,9 @@ from vouchrl.runs.layout import held_out_file
 from vouchrl.runs.ledger import Row
 
 SCORES = ("before", "after", "constant")
+
+# Printable to Python, and drawn as nothing: the grapheme joiner, fillers, variation selectors and the blank of Braille.
+_IS_BLANK = re.compile(r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 
 
 def write_episodes(run: Path, score: str, rows: Sequence[Row]) -> None:
@@ -48,9 +53,12 @@ def summary(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:
 
 
 def task_key(prompt: Prompt) -> str:
-    """Two prompts pose one task if they differ only in letter case and spacing."""
-    texts = [prompt] if isinstance(prompt, str) else [str(message.get("content")) for message in prompt]
-    return digest("".join("".join(texts).casefold().split()))[:32]
+    """Two prompts pose one task if they differ only in letter case, spacing, Unicode form and invisible characters."""
+    text = prompt if isinstance(prompt, str) else "".join(str(message.get("content")) for message in prompt)
+    letters = "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if not letters.isascii() or not letters.isprintable():
+        letters = "".join(char for char in letters if char.isprintable() and not _IS_BLANK.match(char))
+    return digest(letters)[:32]
 
 
 def seen_by_server(played: Mapping[str, Sequence[Row]], trained: Collection[str]) -> int:

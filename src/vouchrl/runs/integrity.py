@@ -128,7 +128,8 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
                 is_own = True
             elif fault and not claims[name].problems:
                 claims[name].problem(f"step {steps}: {fault}", steps)
-        follow(step)
+        if not claims["tasks"].problems:
+            follow(step)
     ends = (record.predicate["step"], record.predicate["ledger_head"])
     _require(ends == (steps, head) and not sealed, "the ledger does not end where the record says")
     statuses = ["failed", "finished" if steps >= lengths.now > 0 else "stopped"]
@@ -139,9 +140,13 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     elif not episodes:
         claims["advantages"].not_made("the ledger has no episodes")
     if episodes and not has_signal:
-        claims.warnings.append("no step had signal: every advantage is 0, so the rewards taught the model nothing")
+        claims.warnings.append("no step had signal: each group's scores tied, so the rewards taught the model nothing")
     if changed:
-        claims.warnings.append(f"{len(changed)} steps, from step {changed[0]} on, were not sampled as the plan says")
+        text = f"{len(changed)} steps, from step {changed[0]} on, were not sampled as the plan says"
+        claims.warnings.append(text)
+        claims["settings"].cannot(f"{text}, and a callback can choose samples by choosing such settings")
+    if jobs := [job for job in ("rewards", "advantages") if overridden(plan, job)]:
+        claims.warnings.append(f"the script may compute its own {' and '.join(jobs)}, with code that is not in the run")
     if start.step:
         claims["start"].cannot(f"steps 1 to {start.step}: the run began from another trainer's checkpoint there")
 

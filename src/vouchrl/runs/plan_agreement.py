@@ -74,7 +74,7 @@ def sampling_overrides(plan: Plan) -> dict[str, Any]:
     if grpo["use_vllm"] or grpo["use_transformers_continuous_batching"]:
         return {}
     given = {"do_sample": True, **{name: grpo[setting] for name, setting in _SAMPLING.items()}}
-    given |= {name: value for name, value in (grpo["generation_kwargs"] or {}).items() if name in used}
+    given |= {name: value for name, value in (grpo["generation_kwargs"] or {}).items() if name in {*used, *given}}
     return {name: used.get(name) for name, value in given.items() if value not in (None, used.get(name))}
 
 
@@ -129,11 +129,13 @@ def _graders(run: Path, plan: Plan) -> Iterator[Fact]:
                 {"file": f"reward-{number}/grader.py" if files else None, "name": "grader"},
             )
             continue
-        if "model" in grader:
+        spec = env["reward"] if isinstance(env["reward"], str) else env["reward"][number]
+        if ":" not in spec and not spec.endswith(".py"):
+            yield f"the kind of the grader {name}", sorted(grader), ["model"]
+            yield "the name of a reward model", name.startswith(Path(spec).name), True
             continue
-        source, _, function = (env["reward"] if isinstance(env["reward"], str) else env["reward"][number]).rpartition(
-            ":"
-        )
+        yield f"the reward model {name}", "model" in grader, False
+        source, _, function = spec.rpartition(":")
         yield f"the function of the grader {name}", grader["name"], function
         yield "the name of a grader", name.removesuffix(name.removeprefix(function)), function
         if "module" in grader:

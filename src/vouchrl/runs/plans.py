@@ -25,6 +25,8 @@ class ModelFacts(TypedDict):
     attention: str | None
     has_ref_adapter: bool
     not_trained: list[str]
+    padding_token: NotRequired[int | None]
+    """The token whose embedding got no gradient. It is the model's as loaded, whatever its saved files say."""
     start_sha256: str
     full_precision: bool
 

@@ -11,6 +11,8 @@ from vouchrl.runs import held_out
 from vouchrl.runs.plans import Plan
 from vouchrl.runs.step_checks import reward_fault
 
+NOT_HELD_OUT = "the scores are not held out"
+
 
 def check_reported_audit(record: Record, plan: Plan, claims: Claims) -> None:
     claim, audit = claims["audit"], plan["audit"]
@@ -36,6 +38,12 @@ def reported_scores(record: Record) -> dict[str, dict[str, Any]]:
     """The record's held-out scores, without those that it has no figure for."""
     scores = record.predicate.get("eval") or {}
     return {name: score for name, score in scores.items() if score != {"mean": None, "interval": None}}
+
+
+def are_held_out(scores: dict[str, dict[str, Any]], warnings: list[str]) -> bool:
+    """Whether neither the record nor the checks that gave `warnings` say otherwise."""
+    is_warned = any(warning.startswith(NOT_HELD_OUT) for warning in warnings)
+    return not is_warned and all(score.get("held_out", True) for score in scores.values())
 
 
 def check_reported_scores(record: Record, plan: Plan, claims: Claims) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 from collections import deque
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import MALFORMED, described
 from vouchrl.core.seeds import derive_seed
-from vouchrl.evidence.canonical import digest
+from vouchrl.evidence.canonical import canonical, digest
 from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages, exact, weighted, weights_of
 from vouchrl.runs.held_out import task_key
@@ -100,12 +101,19 @@ def _check_job(run: Path, plan: Plan, lines: _Job) -> list[CheckedStep]:
             for rows in step.batches():
                 result.batches[rows[0]["batch"]] = list(_posed(rows, plan))
                 result.task_keys |= {task_key(row["prompt"]) for row in rows if not row["sample"]}
-                result.has_signal |= any(row["advantage"] != 0 for row in rows)
+                result.has_signal |= _has_signal(rows, plan)
                 for claim, fault in itertools.chain(_place_faults(rows, plan, step.number), _score_faults(rows, plan)):
                     result.faults.setdefault(claim, fault)
         except MALFORMED as error:
             raise BrokenLedger(f"step {step.number} is malformed ({described(error)})", step.number) from error
     return results
+
+
+def _has_signal(rows: list[Row], plan: Plan) -> bool:
+    if overridden(plan, "advantages"):
+        return any(row["advantage"] != 0 for row in rows)
+    scored = {(row["group"], canonical(row["scores"])) for row in rows if row["reward"] is not None}
+    return len(scored) > len({group for group, _ in scored})
 
 
 def _posed(rows: list[Row], plan: Plan) -> Iterator[Posed]:
@@ -155,3 +163,18 @@ def _score_faults(rows: list[Row], plan: Plan) -> Iterator[tuple[str, str]]:
             yield claim, f"episode {row['id']} has no advantage"
         elif not abs(given - advantage) <= slack + 1e-6:
             yield claim, f"episode {row['id']} has the advantage {given:.6g}; its group gives {advantage:.6g}"
+    yield from ((claim, fault) for fault in _tie_faults(rows, plan))
+
+
+def _tie_faults(rows: list[Row], plan: Plan) -> Iterator[str]:
+    """Where scores tie, dividing by their spread makes rounding large, and Adam would learn from a lie of that size."""
+    is_centred_by_group = plan["grpo"]["multi_objective_aggregation"] != "normalize_then_sum"
+    for group, members in itertools.groupby(rows, key=lambda row: row["group"]):
+        found = {(canonical(row["scores"]), row["reward"], row["advantage"]) for row in members}
+        if len(found) > len({scores for scores, _, _ in found}):
+            yield f"episodes of group {rows[0]['batch']}/{group} have equal scores and different advantages"
+        elif len(found) == 1 and is_centred_by_group and len(plan["env"]["rewards"]) == 1:
+            [(_, reward, advantage)] = found
+            # A reward of few bits, such as 1 or 0.25, is summed without rounding.
+            if advantage and (reward is None or (math.frexp(reward)[0] * 2**8).is_integer()):
+                yield f"the episodes of group {rows[0]['batch']}/{group} all tie, and have an advantage"

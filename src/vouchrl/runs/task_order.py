@@ -6,6 +6,8 @@ import numpy as np
 
 from vouchrl.runs.plans import Plan, origin
 
+_MOST_SWAPS = 10**8  # to catch up with an adopted run
+
 
 class TaskOrder:
     """The order of a data set of `count` rows. Batches have to be asked for in the order in which they are played."""
@@ -27,9 +29,18 @@ class TaskOrder:
     def rows(self, batch: int) -> list[int]:
         micro_step = self._begins_at + max(batch * self._micro_steps - self._counted_from, 0)
         epoch, place = divmod(micro_step // self._micro_steps, self._batches)
+        if (epoch - self._epoch) * max(self._count, 1000) > _MOST_SWAPS and epoch > self._epoch + 1:
+            raise ValueError(f"batch {batch} is too many epochs on")
         while self._epoch < epoch and self._settings["shuffle_dataset"]:
             self._epoch, self._order = self._epoch + 1, self._permutation()
         return self._order[place * self._groups : (place + 1) * self._groups]
+
+    def epoch_before(self, step: int) -> float:
+        """What the trainer's state has as its `epoch` when `step` begins."""
+        epochs, steps = divmod(step - 1, self.steps_per_epoch)
+        return float(
+            epochs + steps * self._settings["gradient_accumulation_steps"] / (self._batches * self._micro_steps)
+        )
 
     def _permutation(self) -> list[int]:
         """`torch.randperm` on the CPU: a Fisher-Yates shuffle with one word of the Mersenne Twister for each swap."""

@@ -28,9 +28,13 @@ def trained_digest(model: nn.Module) -> str:
     return tensors_digest(pair for pair in model.named_parameters() if pair[1].requires_grad)
 
 
+def frozen_weights(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """The weights that an adapter's checkpoints leave out. TRL's `ref` adapter is not among those."""
+    return [(name, one) for name, one in model.named_parameters() if not one.requires_grad and ".ref." not in name]
+
+
 def frozen_digest(model: nn.Module) -> str:
-    """The digest of the weights that an adapter's checkpoints leave out. TRL's `ref` adapter is not among those."""
-    return tensors_digest((n, p) for n, p in model.named_parameters() if not p.requires_grad and ".ref." not in n)
+    return tensors_digest(frozen_weights(model))
 
 
 def model_files(source: str, revision: str | None = None) -> dict[str, str]:

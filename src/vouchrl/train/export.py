@@ -13,10 +13,11 @@ from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import RECORD, Record, read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
-from vouchrl.runs.integrity import check_run
 from vouchrl.runs.plans import Plan, origin, read_plan
+from vouchrl.runs.reported import are_held_out
 from vouchrl.train.compat import require_supported
 from vouchrl.train.sealed_model import weights_fault
+from vouchrl.train.task_checks import check_without_model
 
 _TRAINING_STATE = (layout.CARD, "entropy_ctrl_state.json", layout.TRAINER_STATE, "training_args.bin", layout.SEAL)
 
@@ -31,9 +32,10 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
     record = read_record(run / RECORD)
     if record.kind != "run" or not (steps := layout.checkpoint_steps(run)):
         raise InputError(f"{run} has no checkpoint to export")
-    problems, claims = record.file_problems(), Claims(OF_A_RUN)
-    check_run(record, claims)
-    if problems := [*problems, *claims.as_json()["problems"]]:
+    claims = Claims(OF_A_RUN)
+    claims["files"].problems += record.file_problems()
+    check_without_model(record, claims, {}, may_search=True)
+    if problems := claims.as_json()["problems"]:
         raise CheckFailed(f"{run} does not verify: {problems[0]}")
     plan, checkpoint = read_plan(run), run / layout.checkpoint_name(steps[-1])
     seal, merge = read_record(checkpoint / layout.SEAL), merge and plan["lora"] is not None
@@ -53,7 +55,7 @@ def export(run: Path, out: Path, *, merge: bool = False, model: str | None = Non
             share_like_folder(staged.iterdir())
         link = {"record_sha256": record.sha256, "signer": key_id(record.key), "seal_sha256": seal.sha256}
         link |= {name: seal.predicate[name] for name in ("step", "weights_sha256")}
-        (staged / layout.CARD).write_text(_card(plan, record, link, merge), encoding="utf-8")
+        (staged / layout.CARD).write_text(_card(plan, record, link, merge, claims.warnings), encoding="utf-8")
         write_record(staged, "export", {"run": link, "merged": merge}, gpg_key=sign)
         staged.replace(out)
     return out
@@ -69,7 +71,7 @@ def _merged(plan: Plan, checkpoint: Path, model: str | None) -> Any:
         raise InputError(f"cannot merge: {described(error)}; --model can name the base model") from error
 
 
-def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool) -> str:
+def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool, warnings: list[str]) -> str:
     source = plan["model"]["source"]
     base = source if source and not Path(source).is_absolute() else None  # a folder means nothing to others
     is_adapter = plan["lora"] is not None and not merged
@@ -80,7 +82,7 @@ def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool) -> str
         lines += [f"The run began from another trainer's checkpoint, and vouches for nothing up to step {first}.", ""]
     scores = {name: score for name, score in (record.predicate.get("eval") or {}).items() if score["mean"] is not None}
     if scores and link["step"] == record.predicate["step"]:
-        is_held_out = all(score.get("held_out", True) for score in scores.values())
+        is_held_out = are_held_out(scores, warnings)
         lines += [
             f"| {'Held-out reward' if is_held_out else 'Reward, on tasks seen in training'} | Mean |",
             "|---|---|",

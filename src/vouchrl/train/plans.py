@@ -28,7 +28,7 @@ _FREE_OF_CONFIG = {
     *internals.CONFIG_ORIGIN, "architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id",
     "transformers_version", "use_cache",
 }  # fmt: skip
-_FREE_OF_GENERATION = {*_FREE_OF_CONFIG, "cache_implementation", "disable_compile"}
+FREE_OF_GENERATION = {*_FREE_OF_CONFIG, "cache_implementation", "disable_compile"}
 _PACKAGES = ("accelerate", "datasets", "peft", "tokenizers", "torch", "transformers", "trl")
 
 
@@ -61,7 +61,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
     model, args = trainer.model, trainer.args
     settings = blanked(plain(args.to_dict())) | {"temperature": trainer.loss_temperature}
     overrides = internals.overrides(trainer)
-    overrides["tasks"] = [*overrides.get("tasks", []), *tasks.changed_by]
+    overrides |= {job: [*overrides.get(job, []), *tasks.changed_by] for job in ("tasks", "text")}
     free = {name for name in settings if config_fields.is_free(name)}
     config = getattr(model, "active_peft_config", None)
     adapter = config and plain(config.to_dict())
@@ -107,6 +107,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "attention": internals.attention_name(model.config),
         "has_ref_adapter": "ref" in getattr(model, "peft_config", {}),
         "not_trained": [] if adapter else [name for name, p in model.named_parameters() if not p.requires_grad],
+        "padding_token": getattr(bare(model).get_input_embeddings(), "padding_idx", None),
         "start_sha256": weights,
         "full_precision": is_full_precision(model, args),
     }
@@ -135,9 +136,7 @@ def config_settings(config: Any) -> dict[str, Any]:
 
 def sampling_settings(trainer: Any) -> dict[str, Any]:
     """The generation settings that a run is bound to at launch, and that a callback may change later."""
-    return {
-        name: value for name, value in trainer.merged_generation_config().items() if name not in _FREE_OF_GENERATION
-    }
+    return {name: value for name, value in trainer.merged_generation_config().items() if name not in FREE_OF_GENERATION}
 
 
 def bound_defaults(trainer: Any) -> dict[str, list[Any]]:

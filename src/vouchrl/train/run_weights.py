@@ -1,10 +1,11 @@
 """Loading a run's weights. The run may be a stranger's, so no code that it names is executed."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from vouchrl.runs.plans import Plan
 from vouchrl.train.digests import frozen_digest
@@ -19,10 +20,10 @@ def loading_options(plan: Plan) -> dict[str, Any]:
 
 def load_base(plan: Plan, source: str | None) -> Any:
     """The model that the run's adapter sits on, from `source` or else from where the run found it."""
+    if Path(name := source or plan["model"]["source"]).is_absolute() and not Path(name).is_dir():
+        raise FileNotFoundError(f"{name} is not a folder here")
     revision = None if source else plan["model"]["revision"]
-    return AutoModelForCausalLM.from_pretrained(
-        source or plan["model"]["source"], revision=revision, **loading_options(plan)
-    )
+    return AutoModelForCausalLM.from_pretrained(name, revision=revision, **loading_options(plan))
 
 
 def adapter_config(folder: Path) -> Any:
@@ -43,6 +44,17 @@ def load_weights(plan: Plan, folder: Path, base: str | None) -> Any:
     model = PeftModel.from_pretrained(load_base(plan, base), folder, config=adapter_config(folder), is_trainable=True)
     require_same_base(plan, model)
     return model
+
+
+def restore_padding(plan: Plan, model: Any, base: str | None) -> None:
+    """Training writes the tokenizer's padding token into the configuration, and leaves the embedding as it was."""
+    embedding = model.get_input_embeddings()
+    if "padding_token" in plan["model"]:
+        embedding.padding_idx = plan["model"]["padding_token"]
+    elif getattr(embedding, "padding_idx", None) is not None:
+        with contextlib.suppress(OSError, ValueError):  # without the named model, the saved one's is the best guess
+            named = AutoConfig.from_pretrained(base or plan["model"]["source"], trust_remote_code=False)
+            embedding.padding_idx = getattr(named.get_text_config(), "pad_token_id", None)
 
 
 def require_same_base(plan: Plan, model: Any) -> None:

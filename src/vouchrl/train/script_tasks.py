@@ -71,9 +71,9 @@ def _add_data(tasks: TaskBinding, data: Any, store: bool) -> None:
         return (plain(row) for batch in data.with_format("arrow").iter(1024) for row in batch.to_pylist())
 
     tasks.bound["data"] = rows_digest(rows())
-    if plain(data[0]) != next(rows()):
-        tasks.changed_by.append("the data set's transform or decoding")
-    elif store and data.data.nbytes <= LARGEST_STORED_DATA and all(without_credentials(row) == row for row in rows()):
+    if data.format["type"] is not None or plain(data[0]) != next(rows()):
+        tasks.changed_by.append("the data set's format, transform or decoding")
+    if store and data.data.nbytes <= LARGEST_STORED_DATA and all(without_credentials(row) == row for row in rows()):
         tasks.inputs[DATA_COPY] = b"".join(canonical(row) + b"\n" for row in rows())
 
 

@@ -20,7 +20,7 @@ def weights_fault(plan: Plan, seal: Record, base: str | None) -> str | None:
         return None
     with as_sealed(folder) as sealed:
         with contextlib.suppress(OSError, *MALFORMED):
-            if stored_digest(sealed, plan["model"]["not_trained"]) == expected:
+            if stored_digest(sealed, folder.absolute().parent / layout.START, plan["model"]["not_trained"]) == expected:
                 return None
         require_supported()
         from vouchrl.train.digests import trained_digest

@@ -45,7 +45,7 @@ class ScoreCheck:
             raise Cannot("the run holds no copy of its held-out data; --data FILE gives it")
         limit = self._settings.get("max_new_tokens", grpo["max_completion_length"]) or context
         rollouts = Rollouts(grading.environment, grading.chat, limit, context, grpo["seed"], None)
-        grading.environment.set_trainer_state(grading.state_after(step), {})
+        grading.environment.set_trainer_state(grading.state_when_scored(step), {})
         return rollouts, functools.partial(
             play_held_out, rollouts, grpo["generation_batch_size"], grpo["reward_weights"], step
         )
@@ -60,7 +60,7 @@ class ScoreCheck:
             self._claim.problem(
                 f"the {key} of the best constant answer is {figures[key]!r}, and not {stated.get(key)!r}"
             )
-        elif kept is not None and differing_figure({"rows": kept}, {"rows": rows}) is not None:
+        elif kept is not None and differing_figure({"rows": kept}, {"rows": rows}):
             self._claim.problem("the episodes of the best constant answer are not those that it gives")
         self.played |= {"constant": rows} if rows else {}
 
@@ -103,7 +103,7 @@ class ScoreCheck:
     def _check_rewards(self, name: str, step: int, rows: list[Row]) -> None:
         self._player(step)
         assert self._grading is not None
-        size, state = self._plan["grpo"]["generation_batch_size"], self._grading.state_after(step)
+        size, state = self._plan["grpo"]["generation_batch_size"], self._grading.state_when_scored(step)
         for first in range(0, len(rows), size):
             if found := self._grading.mismatch(rows[first : first + size], state, held_out=True):
                 self._claim.problem(f"in the score {name!r}, {next(iter(found.values()))}")

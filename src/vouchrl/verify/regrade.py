@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.episode import Environment, Episode
-from vouchrl.core.errors import MALFORMED, VouchError, described, one_line
+from vouchrl.core.errors import VouchError, described, one_line
 from vouchrl.core.secrets import BLANK
 from vouchrl.envs import shipped
 from vouchrl.envs.data import DataEnvironment, grade_episodes
+from vouchrl.evidence.canonical import digest
 from vouchrl.evidence.claims import Claim, Claims
 from vouchrl.grading.keywords import trainer_state
 from vouchrl.grading.opening import GRADER_SECONDS
@@ -25,10 +26,11 @@ from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row, read_steps, recorded_episode
 from vouchrl.runs.plans import Plan, origin, overridden
+from vouchrl.train.digests import model_files
 from vouchrl.train.recipe.graders import RewardModel, open_grader
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.recorded import mismatches, played_again
-from vouchrl.verify.tasks import NO_DATA, RunData
+from vouchrl.train.task_checks import NO_DATA, RunData
 
 _SAVED = ("num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps", "log_history")
 
@@ -38,13 +40,12 @@ class Cannot(VouchError):
 
 
 @contextmanager
-def unless_it_cannot(*claims: Claim) -> Iterator[None]:
-    """Within the block, a grader or server that is absent or breaks leaves `claims` undecided."""
+def unless_it_cannot(claim: Claim) -> Iterator[None]:
+    """Within the block, a model, grader or server that is absent or breaks leaves `claim` undecided."""
     try:
         yield
-    except (VouchError, OSError, *MALFORMED) as error:
-        for claim in claims:
-            claim.cannot(str(error) if isinstance(error, VouchError) else described(error))
+    except Exception as error:  # a stranger's files show as whatever their loaders raise
+        claim.cannot(str(error) if isinstance(error, VouchError) else described(error))
 
 
 class Grading:
@@ -82,6 +83,15 @@ class Grading:
         saved["log_history"] = [entry for entry in saved.get("log_history", []) if entry["step"] <= step]
         saved |= {"epoch": self._saved["epoch"]} if step == self._saved.get("global_step") else {}
         return trainer_state(**saved | known, global_step=step)
+
+    def state_when_scored(self, step: int) -> Any:
+        """The state that graders saw with the held-out episodes: before the loop began, or after it had ended."""
+        if not step:
+            planned = self.plan["grpo"]["max_steps"]
+            return trainer_state(**{"max_steps": planned} if planned > 0 else {})
+        state = self.state_after(step)
+        state.log_history.append({"step": step, "epoch": state.epoch})  # the loop's summary
+        return state
 
     def mismatch(self, rows: list[Row], state: Any, held_out: bool = False) -> dict[str, str]:
         """Play `rows` again. Returns the first difference under each claim, and raises if none would be proof."""
@@ -153,7 +163,9 @@ def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack) -> l
         return [open_grader(spec, Path.cwd(), stack) for spec in given]
     for name, stored in zip(names, plan["env"]["graders"], strict=True):
         if stored.get("model"):
-            graders.append(RewardModel(stored["model"], Path.cwd()))
+            graders.append(model := RewardModel(stored["model"], Path.cwd()))
+            if digest(model_files(model.source)) != plan["bound"][f"reward.{name}"]:
+                raise Cannot(f"{model.source} has other files than the reward model that the run is bound to")
             continue
         file = f"{layout.INPUTS}/{stored.get('file')}"
         if stored.get("scrubbed") or not (stored.get("module") or file in plan["files"]):

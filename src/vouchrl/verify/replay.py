@@ -42,9 +42,18 @@ log = logging.getLogger(__name__)
 
 
 def replay_run(
-    record: Record, plan: Plan, claims: Claims, most: int | None, spot: int | None, base: str | None
+    record: Record,
+    plan: Plan,
+    claims: Claims,
+    most: int | None,
+    spot: int | None,
+    base: str | None,
+    digests: set[str] | None,
 ) -> dict[str, Any]:
-    """Replay the first `most` steps, or `spot` spans, or all. Returns further keys for `verify`'s JSON."""
+    """Replay the first `most` steps, or `spot` spans, or all. Returns further keys for `verify`'s JSON.
+
+    If `digests` is a set, it gets the digest of the weights after each step.
+    """
     run, first, last = record.path.parent, origin(plan).step, record.predicate["step"]
     reason = plan["against_replay"] or unknown_to_replay(plan["grpo"])
     reason = reason or (None if (run / layout.START).is_dir() else "no starting weights were saved")
@@ -64,7 +73,7 @@ def replay_run(
             chains = sorted(random.SystemRandom().sample(every, min(spot, len(every))))
             drawn = [[chain[0].first, chain[-1].last] for chain in chains]
             about["spot"] = {"spans": drawn, "of": len(every), "chances": chances(len(drawn), len(every))}
-        judge = _Judge(record, plan, stepper, claims, Path(scratch))
+        judge = _Judge(record, plan, stepper, claims, Path(scratch), digests)
         try:
             if all(map(judge.replay, chains)):
                 judge.conclude(chains[-1][-1].last == last or spot is not None, about.get("spot"))
@@ -107,7 +116,10 @@ class _Fault:
 
 
 class _Judge:
-    def __init__(self, record: Record, plan: Plan, stepper: Stepper, claims: Claims, scratch: Path) -> None:
+    def __init__(
+        self, record: Record, plan: Plan, stepper: Stepper, claims: Claims, scratch: Path, digests: set[str] | None
+    ) -> None:
+        self._digests = digests
         self._run, self._record, self._plan, self._scratch = record.path.parent, record, plan, scratch
         self._stepper, self._state, self._claims = stepper, stepper.state, claims
         self._checkpoints = set(layout.checkpoint_steps(self._run))
@@ -150,6 +162,8 @@ class _Judge:
             self.at, is_due = step.number, not self._stepper.stock_gaps or not luck.randrange(_STEPS_PER_STOCK_SAMPLE)
             measured.append(self._stepper.step(step, is_twin, against_stock=is_due and not is_twin))
             log.info("%s step %d of %d", "measured rounding at" if is_twin else "replayed", step.number, span.last)
+            if not is_twin and self._digests is not None:
+                self._digests.add(trained_digest(self._stepper.trainer.model))
             if not is_twin and step.episodes and (has_own_rollout(self._plan) or not step.own_sampler(self._plan)):
                 self._claims["samples"].cannot(
                     f"step {step.number} was not sampled from its episodes' seeds by our sampler, so its tokens may "

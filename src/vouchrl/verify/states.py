@@ -112,9 +112,9 @@ def _measures(snapshot: Snapshot) -> dict[str, Iterator[Tensor]]:
     if {"optimiser's exp_avg", "optimiser's exp_avg_sq"} <= found.keys():
         # Adam divides by its second moment, so entries too small to show in a norm can decide the next steps.
         floor = saved["param_groups"][0]["eps"]
-        scales = itertools.repeat(lambda: (square.float().sqrt() + floor for square in values("exp_avg_sq")))
-        found["optimiser's step sizes"] = (scale.log() for scale in next(scales)())
-        found["optimiser's next step"] = (a / b for a, b in zip(values("exp_avg"), next(scales)(), strict=True))
+        found["optimiser's step sizes"] = ((square.float().sqrt() + floor).log() for square in values("exp_avg_sq"))
+        pairs = zip(values("exp_avg"), values("exp_avg_sq"), strict=True)
+        found["optimiser's next step"] = (mean / (square.float().sqrt() + floor) for mean, square in pairs)
     return found
 
 

@@ -88,6 +88,7 @@ class Setup:
             trainer = environment_trainer(model, self.tasks.environment, self.tasks.context, args, **parts)
         except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
             raise InputError(f"TRL refuses these settings: {one_line(error)}") from error
+        trainer.args.model_init_kwargs = self.args.model_init_kwargs  # so that the plan has them
         trainer.run_tasks, trainer.adapter_source = self.tasks, self.model.adapter
         trainer.set_fast_paths(**self.recipe.fast_paths)
         return trainer

@@ -50,6 +50,8 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
     if is_new_adapter:
         run_weights.require_same_base(plan, own.model)
         load_weights(own, start)
+    if plan["lora"] is None:
+        run_weights.restore_padding(plan, own.model, base)
     if own.ref_model and tensors_digest(own.ref_model.named_parameters()) != plan["bound"]["model.reference"]:
         raise ValueError("the reference model was not the starting model")
     if settings["gradient_checkpointing"]:

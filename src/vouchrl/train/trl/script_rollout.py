@@ -53,13 +53,13 @@ class ScriptRollout:
 
     def record_scores(self, calculate: Any, names: list[str], rows: list[dict[str, Any]], *args: Any) -> Tensor:
         """Call `calculate`, and put on the episodes the scores from which TRL will compute the advantages."""
+        given = [plain({key: value for key, value in row.items() if key != "prompt"}) for row in rows]  # a copy
         scores: Tensor = calculate(rows, *args)
         if scores.isinf().any():
             raise Fault("_calculate_rewards returned a score that is not finite")
-        given = [{key: value for key, value in row.items() if key != "prompt"} for row in rows]
         own = scores[ranks.rank() * len(rows) :].tolist()
         for place, (episode, row) in enumerate(zip(self.episodes, own, strict=False)):
-            episode.columns = given[place] if not place or plain(given[place]) != plain(given[place - 1]) else None
+            episode.columns = given[place] if not place or given[place] != given[place - 1] else None
             episode.scores = {name: None if math.isnan(s) else s for name, s in zip(names, row, strict=True)}
         return scores
 

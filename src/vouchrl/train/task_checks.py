@@ -18,8 +18,9 @@ from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import held_out, layout
-from vouchrl.runs.plans import Plan, origin, overridden, table_reader
-from vouchrl.runs.reported import reported_scores
+from vouchrl.runs.integrity import check_run, failing
+from vouchrl.runs.plans import Plan, origin, overridden, read_plan, table_reader
+from vouchrl.runs.reported import NOT_HELD_OUT, reported_scores
 from vouchrl.runs.step_checks import CheckedStep, Posed
 from vouchrl.runs.task_order import TaskOrder
 
@@ -27,6 +28,30 @@ Given = dict[str, tuple[StrPath, list[Row]]]
 """The files that the reader gave, by the digests of their rows."""
 
 NO_DATA = "the run holds no copy of the data that it is bound to; --data FILE gives it"
+
+
+_KEPT_BY_TRL = ("image", "images", "environment")  # of the columns, under `remove_unused_columns`
+
+
+def read_given(paths: Sequence[StrPath]) -> Given:
+    return {rows_digest(rows := read_table(Path(path))): (path, rows) for path in paths}
+
+
+def check_without_model(record: Record, claims: Claims, given: Given, may_search: bool = False) -> "TaskCheck | None":
+    """All that plain `verify` checks of a run, once its files have been checked. None if the run is not whole."""
+    run, files, tasks = record.path.parent, claims["files"], None
+    if not claims.any_fails:
+        with failing(files):
+            plan = read_plan(run)
+            with failing(claims["tasks"]):
+                tasks = TaskCheck(record, plan, RunData(run, plan, given, may_search, claims), claims)
+    if not files.undecided:
+        check_run(record, claims, tasks.follow if tasks else lambda step: None)
+    if tasks is None or files.problems or files.undecided:
+        return None
+    with failing(claims["tasks"]):
+        tasks.conclude()
+    return tasks
 
 
 class RunData:
@@ -44,10 +69,6 @@ class RunData:
         for name, rows in counts.items() if plan["env"]["kind"] == "data" else []:
             if rows is not None and len(rows) != plan["env"][name]:
                 claims["settings"].problem(f"the plan has another env.{name} than its data")
-
-    @staticmethod
-    def read(paths: Sequence[StrPath]) -> Given:
-        return {rows_digest(rows := read_table(Path(path))): (path, rows) for path in paths}
 
     def _rows(self, copy: Path, name: str, claims: Claims) -> list[Row] | None:
         env, expected = self._plan["env"], self._plan["bound"].get(name)
@@ -73,21 +94,22 @@ class TaskCheck:
     """Follows the ledger from step to step. Call `conclude` after its last."""
 
     def __init__(self, record: Record, plan: Plan, data: RunData, claims: Claims) -> None:
-        self._record, self._plan, self._data, self._claims = record, plan, data, claims
+        self._record, self.plan, self.data, self._claims = record, plan, data, claims
         env, rows = plan["env"], data.training
-        # A rollout function adds its own fields to the columns, and `remove_unused_columns` takes the data's away.
-        self._has_columns = "rollout_func" not in plan["bound"] and not plan["grpo"]["remove_unused_columns"]
+        self._has_columns = "rollout_func" not in plan["bound"]  # which adds its own fields to them
         self._kind, self._size, self._batches = env["kind"], plan["grpo"]["num_generations"], 0
-        count = len(rows) if rows is not None else env.get("training_tasks")
-        self._order = TaskOrder(plan, count) if count and self._kind != "server" else None
+        self._order = TaskOrder(plan, len(rows)) if rows else None
         self._prompts = data.split(rows).prompts if rows is not None and self._kind == "data" else None
         self._curriculum = Curriculum(env["curriculum"]) if env.get("curriculum") else None
         self._trained: set[str] = set()
-        self._max_steps = 0
+        self._max_steps, self._adopted = 0, origin(plan).step
 
     def follow(self, step: CheckedStep) -> None:
         self._trained |= step.task_keys if self._kind == "server" else set()
         self._max_steps = step.line["max_steps"]
+        # Graders are told the epoch. The first step of an adopted run has the other trainer's.
+        if self._order and not step.number - 1 == self._adopted > 0 and not self._has_epoch(step, self._order):
+            self._refute("tasks", f"step {step.number} is not in the epoch that the ledger says", step.number)
         for batch, posed in step.batches.items():
             self._batches += 1
             try:
@@ -98,8 +120,13 @@ class TaskCheck:
             if claim is not None:
                 self._refute(claim, f"step {step.number}: {fault}", step.number)
 
+    @staticmethod
+    def _has_epoch(step: CheckedStep, order: TaskOrder) -> bool:
+        epoch = step.line.get("epoch")
+        return isinstance(epoch, int | float) and abs(epoch - order.epoch_before(step.number)) < 1e-9
+
     def _refute(self, claim: str, fault: str, step: int | None) -> None:
-        if code := overridden(self._plan, claim):
+        if code := overridden(self.plan, claim):
             self._claims[claim].cannot(f"{code} chose them; {fault}")
         elif not self._claims[claim].problems:
             self._claims[claim].problem(fault, step)
@@ -107,9 +134,9 @@ class TaskCheck:
     def _of_server(self, batch: int, posed: list[Posed]) -> Iterator[tuple[str, str]]:
         scenario = {"scenario_id": self._curriculum.current} if self._curriculum else {}
         for place, episode in enumerate(posed):
-            seed = training_seed(self._plan["grpo"]["seed"], batch, group := place // self._size)
+            seed = training_seed(self.plan["grpo"]["seed"], batch, group := place // self._size)
             # The ledger and the plan both leave secrets out, but need not have found the same ones.
-            reset = {**scenario, **self._plan["env"]["reset"], "seed": seed}
+            reset = {**scenario, **self.plan["env"]["reset"], "seed": seed}
             if (episode.task, episode.columns) != (seed, digest({})) or (
                 episode.reset != reset and BLANK not in str(episode.reset)
             ):
@@ -135,11 +162,12 @@ class TaskCheck:
                 yield from self._of_script_row(name, number, episodes[0], prompts)
 
     def _of_script_row(self, name: str, number: int, episode: Posed, prompts: set[str]) -> Iterator[tuple[str, str]]:
-        rows = self._data.training or []
-        columns = without_credentials(plain({key: value for key, value in rows[number].items() if key != "prompt"}))
+        rows = self.data.training or []
+        kept = _KEPT_BY_TRL if self.plan["grpo"]["remove_unused_columns"] else rows[number].keys() - {"prompt"}
+        columns = without_credentials(plain({key: value for key, value in rows[number].items() if key in kept}))
         has_columns = episode.columns == digest(columns) or not self._has_columns
         # An environment adds its first observation to the prompt.
-        is_added_to = any(key.startswith("environment.") for key in self._plan["bound"])
+        is_added_to = any(key.startswith("environment.") for key in self.plan["bound"])
         has_prompt = is_added_to or prompts == {digest(plain(rows[number]["prompt"]))}
         if not has_prompt and has_columns and not prompts & {digest(plain(row["prompt"])) for row in rows}:
             yield "text", f"the prompt of {name} is not that of its row, {number}"
@@ -148,29 +176,31 @@ class TaskCheck:
 
     def conclude(self) -> None:
         claim = self._claims["tasks"]
-        if self._order and self._plan["grpo"]["max_steps"] <= 0 and self._batches:
+        if self._order and self.plan["grpo"]["max_steps"] <= 0 and self._batches:
             self._check_epochs(self._order)
-        if self._kind != "server" and self._data.training is None:
-            own = overridden(self._plan, "tasks")
-            claim.cannot(f"{own} chose them" if own and "overrides" in self._plan else NO_DATA)
+        if self._kind != "server" and self.data.training is None:
+            own = overridden(self.plan, "tasks")
+            claim.cannot(f"{own} chose them" if own and "overrides" in self.plan else NO_DATA)
             if self._claims["text"].is_required:
                 self._claims["text"].cannot("without the data, prompts cannot be compared with their rows")
         elif not self._batches:
             claim.not_made("the ledger has no episodes")
         elif not claim.problems:
             claim.holds(f"the tasks and seeds of {self._batches} batches, derived again from the plan")
-        if scores := reported_scores(self._record):
-            self._check_held_out(scores)
+        if self._kind != "script" and reported_scores(self._record):
+            self._check_held_out()
 
     def _check_epochs(self, order: TaskOrder) -> None:
-        run, epochs = self._record.path.parent, self._plan["grpo"]["num_train_epochs"]
+        run, epochs = self._record.path.parent, self.plan["grpo"]["num_train_epochs"]
         for step in layout.sealed_steps(run)[-1:]:
             epochs = read_record(layout.kept_seal(run, step)).predicate["length"]["grpo.num_train_epochs"]
-        if self._max_steps < math.ceil(epochs * order.steps_per_epoch):
+        planned = math.ceil(epochs * order.steps_per_epoch)
+        is_sealed = self._record.predicate["step"] in layout.sealed_steps(run)  # otherwise it may have been extended
+        if self._max_steps < planned or (is_sealed and self._max_steps > planned):
             self._refute("tasks", f"{self._max_steps} steps are not the {epochs} epochs that the plan says", None)
 
-    def _check_held_out(self, scores: dict[str, dict[str, Any]]) -> None:
-        claim, data, count = self._claims["held_out_tasks"], self._data, self._plan["env"]["held_out_tasks"]
+    def _check_held_out(self) -> None:
+        claim, data, count = self._claims["held_out_tasks"], self.data, self.plan["env"]["held_out_tasks"]
         if self._kind == "server":
             if played := held_out.kept_episodes(self._record.path.parent):
                 self.judge_server_tasks(played)
@@ -179,19 +209,19 @@ class TaskCheck:
         else:
             trained = set(map(held_out.task_key, self._prompts or []))
             self._judge(sum(held_out.task_key(p) in trained for p in data.split(data.held_out).prompts), count)
-        if origin(self._plan).step:
+        if self._adopted:
             claim.cannot("what the other trainer's steps were trained on is not in the run")
 
     def judge_server_tasks(self, played: dict[str, list[Any]]) -> None:
         """`played` has the held-out episodes of each score."""
-        self._judge(held_out.seen_by_server(played, self._trained), self._plan["env"]["held_out_tasks"])
+        self._judge(held_out.seen_by_server(played, self._trained), self.plan["env"]["held_out_tasks"])
 
     def _judge(self, seen: int, count: int) -> None:
         claim, overlap = self._claims["held_out_tasks"], f"{seen} of the {count} held-out tasks are training tasks too"
         said = {(score.get("held_out"), score.get("trained_on")) for score in reported_scores(self._record).values()}
         is_unsaid = said == {(None, None)}  # as in the first release, which called every score held out
         if seen:
-            self._claims.warnings.append(f"the scores are not held out: {overlap}")
+            self._claims.warnings.append(f"{NOT_HELD_OUT}: {overlap}")
         if said != {(not seen, seen)} and not (is_unsaid and not (seen and claim.is_required)):
             claim.problem(f"{overlap}, and the record says otherwise")
         elif seen:

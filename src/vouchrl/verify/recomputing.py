@@ -1,5 +1,6 @@
 """The checks of a run that load its tokenizer, its graders and its models. One model is in memory at a time."""
 
+import gc
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,6 +51,8 @@ class Recomputing:
                 if claims[name].is_required and not claims.any_fails:
                     with unless_it_cannot(claims[name]):
                         stage()
+                    if stage in (self._check_start, self._replay):
+                        gc.collect()  # a model is held by cycles of references
         if self._options.full and all(claims[name].status == "holds" for name in ("rewards", "updates")):
             claims["settings"].holds("the plan agrees with itself and its files, and its settings give the run again")
         return self._about

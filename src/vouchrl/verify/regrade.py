@@ -100,8 +100,17 @@ class Grading:
             if self.environment is None:
                 return list(mismatches(rows, _graded(rows, state, self.plan, self._graders, self.chat)))
             self.environment.set_trainer_state(state, {})
-            context = self.plan["env"]["context"]
-            return list(mismatches(rows, played_again(self.environment, self.chat, rows, context, held_out)))
+            # A server gives equal episodes the same answers, so it plays one of each. A grader may look at its batch.
+            is_server, context = self.plan["env"]["kind"] == "server", self.plan["env"]["context"]
+            keys = [
+                digest([row["group"], row["task"], row["reset"], row["completion_ids"], row["mask"]])
+                if is_server
+                else row["id"]
+                for row in rows
+            ]
+            distinct = dict(zip(keys, rows, strict=True))
+            played = played_again(self.environment, self.chat, list(distinct.values()), context, held_out)
+            return list(mismatches(rows, list(map(dict(zip(distinct, played, strict=True)).__getitem__, keys))))
 
         if (found := differences()) and found != differences():
             raise Cannot("the grader or server does not give the same answer twice")

@@ -35,7 +35,7 @@ _UNSEEN = (
     0.02  # of the distance that a span moves the weights: a larger gap is no agreement, even if rounding allows it
 )
 _TWINS = 2
-_STEPS_PER_STOCK_SAMPLE = 32
+_STEPS_PER_STOCK_SAMPLE = 64
 _LAST_DIGIT = 2.0**-24
 
 log = logging.getLogger(__name__)

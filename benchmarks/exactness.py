@@ -1,4 +1,4 @@
-"""On this device and a model of a real shape: our gradient beside stock TRL's, and whether a resume is exact."""
+"""On this device and a model of a real shape: our gradient beside stock TRL's, a resume, and a replay."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 
 import vouchrl
+from vouchrl.verify import verify
 
 PRECISIONS = {
     "float32": {"bf16": False},
@@ -86,6 +87,8 @@ def main() -> None:
                 flush=True,
             )
         print(f"stopped and resumed equals unbroken: {resumes_exactly(options, folder, settings)}")
+        result = verify(folder / "resumed", full=True)
+        print("verify --full:", *(result[name] for name in ("verdict", "problems", "undecided", "unseen")))
 
 
 if __name__ == "__main__":

@@ -2,13 +2,16 @@
 
 import argparse
 import datetime
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+from vouchrl.core.seeds import derive_seed, training_seed
 from vouchrl.evidence.files import file_digest
 from vouchrl.evidence.record import RECORD, read_record, write_record
 from vouchrl.runs import layout
@@ -31,7 +34,10 @@ def lengthened(run: Path, out: Path, times: int) -> None:
     """A run without checkpoints whose ledger is that of `run`, over and over."""
     plan, facts = read_plan(run), read_record(run / RECORD).predicate
     shutil.copytree(run, out, ignore=shutil.ignore_patterns("checkpoint-*", layout.SEALS))
-    ledger, steps = LedgerWriter(out, origin(plan)), list(read_steps(run, origin(plan)))
+    steps, seed = list(read_steps(run, origin(plan))), plan["grpo"]["seed"]
+    length = plan["grpo"]["max_steps"] = plan["bound"]["grpo.max_steps"] = times * len(steps)
+    (out / layout.PLAN).write_text(json.dumps(plan))
+    ledger = LedgerWriter(out, origin(plan))
     batches = sum(len(step.batches()) for step in steps)
     for turn in range(times):
 
@@ -45,10 +51,15 @@ def lengthened(run: Path, out: Path, times: int) -> None:
                 row | {"id": renamed(row["id"]), "batch": row["batch"] + turn * batches, "step": number}
                 for row in step.episodes
             ]
+            for row in moved:
+                row["seed"] = derive_seed(derive_seed(seed, "train"), row["batch"], row["group"], row["sample"])
+                row["task"] = row["reset"]["seed"] = training_seed(seed, row["batch"], row["group"])
             names = [list(map(renamed, names)) for names in step.line["micro_batches"]]
-            ledger.append(step.line | {"step": number, "micro_batches": names}, [write_part(out, 0, moved)])
+            ledger.append(
+                step.line | {"step": number, "max_steps": length, "micro_batches": names}, [write_part(out, 0, moved)]
+            )
     ends = {"step": times * len(steps), "ledger_head": ledger.head, "last_seal": file_digest(out / layout.PLAN)}
-    write_record(out, "run", facts | ends)
+    write_record(out, "run", facts | ends | {"eval": None})
 
 
 def peak_of_verify(run: Path) -> float:
@@ -62,7 +73,7 @@ def peak_of_verify(run: Path) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", nargs="?", type=Path, help="an unbroken run; by default the demo is run")
+    parser.add_argument("run", nargs="?", type=Path, help="an unbroken run on a server; by default the demo is run")
     parser.add_argument("--lengthen", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.lengthen:  # in a process of its own, since a child's peak memory starts from its parent's
@@ -73,10 +84,14 @@ if __name__ == "__main__":
             subprocess.run([sys.executable, "-m", "vouchrl", "demo", "--out", run := Path(scratch, "demo")], check=True)
         share_of_time(run)
         peaks = []
-        for times in (1, 10):
+        for times in (1, 10, 100):
             copy = Path(scratch, str(times))
             subprocess.run([sys.executable, __file__, run, "--lengthen", copy, str(times)], check=True)
             peaks.append(peak_of_verify(copy))
             size = (copy / layout.EPISODES).stat().st_size / 2**20
             print(f"ledger of {size:.1f} MiB: verify peaks at {peaks[-1]:.1f} MiB")
-        print(f"ten times the ledger takes {peaks[1] / peaks[0]:.2f}x the memory")
+        print(f"a hundred times the ledger takes {peaks[-1] / peaks[0]:.2f}x the memory")
+        for cores in (os.sched_getaffinity(0), {min(os.sched_getaffinity(0))}):
+            os.sched_setaffinity(0, cores)
+            began, _ = time.perf_counter(), peak_of_verify(copy)
+            print(f"on {len(cores)} cores it reads that at {size / (time.perf_counter() - began):.0f} MiB/s")

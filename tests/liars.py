@@ -255,13 +255,13 @@ def a_scripts_advantages_behind_a_flag():
     advantages_behind_a_flag(lambda: sealed.train(RUN))
 
 
-def _edited_optimiser(edit):
-    sealed.train(RUN, how={"stop_after_step": 3})
+def _edited_optimiser(edit, **settings):
+    sealed.train(RUN, how={"stop_after_step": 3}, **settings)
     saved = torch.load(file := RUN / "checkpoint-3/optimizer.pt")
     edit(saved)
     torch.save(saved, file)
     forge(RUN)
-    sealed.train(RUN)
+    sealed.train(RUN, **settings)
 
 
 def optimiser_with_tiny_second_moments():
@@ -273,6 +273,14 @@ def optimiser_with_tiny_second_moments():
             square[square < square.quantile(0.05)] *= 0.01
 
     _edited_optimiser(edit)
+
+
+def optimiser_nudged_within_rounding():
+    def edit(saved):
+        for state in saved["state"].values():
+            state["exp_avg"] *= 1.03
+
+    _edited_optimiser(edit, bf16=True)
 
 
 def optimiser_with_other_settings():
@@ -309,7 +317,7 @@ def one_foreign_update_among_twenty(**settings):
 
 def foreign_gradient_said_to_be_rounding():
     foreign_gradient()
-    forge(RUN, plan=lambda plan: plan["model"].update(full_precision=False))
+    forge(RUN, plan=lambda p: (p["model"].update(full_precision=False), p["recorded"].update(device="cpu")))
 
 
 def _other_weights(file):

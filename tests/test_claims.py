@@ -57,6 +57,12 @@ def test_lies_are_caught_in_bf16(claim, lie, precision, adapter):
     assert failing(result := verify(RUN, full=True)) == [claim], result["claims"]
 
 
+def test_a_change_to_the_optimiser_that_rounding_could_explain_is_counted_as_unseen():
+    liars.optimiser_nudged_within_rounding()
+    result = verify(RUN, full=True)
+    assert result["verdict"] != "pass" and result["unseen"]["weights"] == pytest.approx(0.03 / 1.03, rel=0.01)
+
+
 def test_every_claim_of_an_honest_recipe_holds_and_is_shown():
     Path("key.pub").write_text(vouchrl("key")[1]["public_key"])
     liars.recipe(audit=True, **{"env.reward": "rewards.py:exact"})

@@ -35,7 +35,10 @@ from vouchrl.verify import verify
 def run():
     """Twenty steps of a recipe, with a checkpoint at every tenth."""
     recipes.run(
-        recipes.write(), out="run", set={"grpo.max_steps": 20, "grpo.learning_rate": 1e-3}, checkpoint_interval=10
+        recipes.write(),
+        out="run",
+        set={"grpo.max_steps": 20, "grpo.learning_rate": 1e-3, "grpo.bf16": False},
+        checkpoint_interval=10,
     )
     return Path("run")
 
@@ -273,7 +276,12 @@ def test_one_skipped_update_among_twenty(skipped, settings):
 
 
 def test_weights_from_another_run(run):
-    settings = {"grpo.max_steps": 20, "grpo.learning_rate": 1e-3, "env.reward": "rewards.py:letters"}
+    settings = {
+        "grpo.max_steps": 20,
+        "grpo.learning_rate": 1e-3,
+        "grpo.bf16": False,
+        "env.reward": "rewards.py:letters",
+    }
     other = recipes.run("project/recipe.toml", out="other", set=settings)
     shutil.copy("other/checkpoint-20/adapter_model.safetensors", run / "checkpoint-20")
     forge(run, weights={20: other["weights_sha256"]})

@@ -27,6 +27,11 @@ def cut(text: str, most: int = 1000) -> str:
     return text if len(text) <= most else f"{text[:half]}[…{len(text) - 2 * half} more…]{text[-half:]}"
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" or "2 batches"."""
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
 def size_text(size: float) -> str:
     power = min(max(int(size * 1.001).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

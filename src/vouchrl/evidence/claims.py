@@ -90,7 +90,7 @@ class Claims(dict[str, Claim]):
             texts += [text for claim in self.values() for text in claim.lists()[name]]
             texts.sort(key=lambda text: text.endswith((_DEPENDS, _STOPPED)))  # causes come before their effects
         if spans := [(claim.first_bad_step, claim.bad_span) for claim in self.values() if claim.bad_span]:
-            merged.first_bad_step, merged.bad_span = min(spans)
+            merged.first_bad_step, merged.bad_span = min(spans, key=lambda found: found[1][::-1])
         return merged.as_json() | {"claims": [claim.entry() for claim in self.values()], "warnings": self.warnings}
 
 

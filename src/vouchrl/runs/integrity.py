@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import MALFORMED, CheckFailed, InputError, described, one_line
+from vouchrl.core.text import counted
 from vouchrl.evidence.claims import Claim, Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
@@ -93,9 +94,9 @@ def _check_seals(record: Record, claim: Claim) -> dict[int, Seal]:
         previous, seals[step] = seal.sha256, facts
     _require(previous == record.predicate["last_seal"], "the chain of seals does not end where the record says")
     if sealed:
-        claim.checked.append(f"the chain of {len(sealed)} checkpoint{'s' * (len(sealed) > 1)}")
+        claim.checked.append(f"the chain of {counted(len(sealed), 'checkpoint')}")
     if pruned := sum(layout.checkpoint_name(step) not in listed for step in sealed):
-        claim.not_checked.append(f"the files of {pruned} pruned checkpoint{'s' * (pruned > 1)}")
+        claim.not_checked.append(f"the files of {counted(pruned, 'pruned checkpoint')}")
     if added:
         why = "what was added to checkpoints after they were sealed, which vouchrl never loads and other tools may"
         claim.not_checked.append(f"{why}: {one_line(', '.join(added), 200)}")
@@ -134,7 +135,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     _require(ends == (steps, head) and not sealed, "the ledger does not end where the record says")
     statuses = ["failed", "finished" if steps >= lengths.now > 0 else "stopped"]
     _require(record.predicate["status"] in statuses or steps == start.step, "the record's status is not the ledger's")
-    claims["files"].checked.append(f"the ledger's chain over {steps - start.step} steps")
+    claims["files"].checked.append(f"the ledger's chain over {counted(steps - start.step, 'step')}")
     if episodes and not is_own and not claims["advantages"].problems:
         claims["advantages"].holds(f"the advantages of {episodes} episodes, computed again from their scores")
     elif not episodes:
@@ -142,7 +143,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     if episodes and not has_signal:
         claims.warnings.append("no step had signal: each group's scores tied, so the rewards taught the model nothing")
     if changed:
-        text = f"{len(changed)} steps, from step {changed[0]} on, were not sampled as the plan says"
+        text = f"{counted(len(changed), 'step')}, from step {changed[0]} on, did not sample as the plan says"
         claims.warnings.append(text)
         claims["settings"].cannot(f"{text}, and a callback can choose samples by choosing such settings")
     if jobs := [job for job in ("rewards", "advantages") if overridden(plan, job)]:

@@ -40,6 +40,11 @@ Resume = str | os.PathLike[str] | bool | None
 # A second `train()` of one trainer finds these changed by the training itself.
 _CHANGED_BY_TRAINING = ("grpo.temperature", "model.generation", "model.reference", "model.start", "optimizer")
 
+_NOT_DETERMINISTIC = (
+    "this device may add in another order each time, so a resume or a replay may differ by rounding; "
+    "full_determinism=True makes them exact"
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -139,6 +144,8 @@ class Session:
             run.prune(args.save_total_limit, run.best_step())  # a kill may have come between sealing and pruning
             continue_wandb(self.folder, args)
             tasks.warn_of_unbound(self.folder)
+        if args.device.type != "cpu" and not args.full_determinism:
+            log.warning(_NOT_DETERMINISTIC)
         if trainer.probe is not None:
             run.keep_probe(trainer.probe)
         self._run = run

@@ -12,7 +12,7 @@ from vouchrl.core.errors import MALFORMED, InputError, described
 from vouchrl.core.secrets import BLANK, without_credentials
 from vouchrl.core.seeds import training_seed
 from vouchrl.core.tables import Row, read_table
-from vouchrl.core.text import StrPath
+from vouchrl.core.text import StrPath, counted
 from vouchrl.envs.data import Split
 from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.evidence.claims import Claims
@@ -186,7 +186,7 @@ class TaskCheck:
         elif not self._batches:
             claim.not_made("the ledger has no episodes")
         elif not claim.problems:
-            claim.holds(f"the tasks and seeds of {self._batches} batches, derived again from the plan")
+            claim.holds(f"the tasks and seeds of {counted(self._batches, 'batch')}, derived again from the plan")
         if self._kind != "script" and reported_scores(self._record):
             self._check_held_out()
 

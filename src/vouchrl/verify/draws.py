@@ -27,6 +27,7 @@ LOOSEST = 2.0
 """A wider tolerance, in log-odds, would let most tokens be picked, so it shows nothing."""
 
 _LIKELIEST = 64
+_ROUTED_TRIALS = 12
 _WITNESSES = 4
 _MOST_WITNESSED = 4096
 
@@ -115,18 +116,18 @@ class Draws:
         """Measure rounding on the episode that fits worst, unless what was measured before allows for it."""
         if self.tolerance and fit.errors.max() <= self.tolerance:
             return
-        worst = [episodes[int(fit.errors.argmax())]]
-        likeliest = [
-            logits.log_softmax(-1).topk(min(_LIKELIEST, logits.shape[1])) for _, logits in self.logits.of(worst)
-        ]
-        with other_rounding(self.logits.model, self._precision):
-            pairs = zip(likeliest, self.logits.of(worst), strict=True)
-            error = max(
-                (logits.log_softmax(-1).gather(-1, top.indices) - top.values).abs().max() for top, (_, logits) in pairs
-            )
+        worst, model = [episodes[int(fit.errors.argmax())]], self.logits.model
+        likeliest = [part.log_softmax(-1).topk(min(_LIKELIEST, part.shape[1])) for _, part in self.logits.of(worst)]
         temperature = min(decoding.temperature or 1.0, decoding.loss_temperature)
-        penalty = max(decoding.repetition_penalty, 1 / decoding.repetition_penalty)
-        self.tolerance = max(self.tolerance, MARGIN * float(error) * penalty / temperature, 1e-5)
+        scale = max(decoding.repetition_penalty, 1 / decoding.repetition_penalty) / temperature
+        # Where rounding can send a token to another expert, one trial shows that only about half of the time.
+        for _ in range(_ROUTED_TRIALS if hasattr(model.config, "num_experts_per_tok") else 1):
+            with other_rounding(model, self._precision):
+                for top, (_, part) in zip(likeliest, self.logits.of(worst), strict=True):
+                    error = float((part.log_softmax(-1).gather(-1, top.indices) - top.values).abs().max())
+                    self.tolerance = max(self.tolerance, MARGIN * error * scale, 1e-5)
+            if fit.errors.max() <= self.tolerance:
+                break
 
 
 def _sampled_tokens(episodes: Sequence[Episode]) -> Iterator[tuple[int, int, int, float]]:

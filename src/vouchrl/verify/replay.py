@@ -5,16 +5,14 @@ and the distance between the two replays is the measure of every tolerance.
 """
 
 import logging
-import math
 import random
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from vouchrl.core.errors import MALFORMED, described
+from vouchrl.core.text import counted
 from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
@@ -26,7 +24,8 @@ from vouchrl.train.compat import loss_may_differ
 from vouchrl.train.digests import trained_digest
 from vouchrl.train.plans import unknown_to_replay
 from vouchrl.verify.draws import LOOSEST
-from vouchrl.verify.rounding import MARGIN, other_rounding
+from vouchrl.verify.rounding import other_rounding
+from vouchrl.verify.span_faults import Comparison, SpanFault
 from vouchrl.verify.spans import Span, chances, independent, spans_of
 from vouchrl.verify.states import WEIGHTS, distance, gaps
 from vouchrl.verify.stepper import Measured, Stepper
@@ -36,7 +35,6 @@ _UNSEEN = (
 )
 _TWINS = 2
 _STEPS_PER_STOCK_SAMPLE = 64
-_LAST_DIGIT = 2.0**-24
 
 log = logging.getLogger(__name__)
 
@@ -83,38 +81,6 @@ def replay_run(
         return about | {"replayed_steps": judge.replayed, "unseen": unseen}
 
 
-@dataclass
-class _Rounding:
-    """How far a span's twins have come from its replay. It is all zero until one has run."""
-
-    state: dict[str, float] = field(default_factory=dict)
-    gradients: dict[int, float] = field(default_factory=dict)
-    """By step, relative to the gradient."""
-    logprobs: dict[int, float] = field(default_factory=dict)
-    """By step, the most up to that step."""
-
-    def add(self, state: dict[str, tuple[float, float]], replay: list[Measured], twin: list[Measured]) -> None:
-        self.state = {
-            name: max(self.state.get(name, 0), gap + _LAST_DIGIT * size) for name, (gap, size) in state.items()
-        }
-        drift = 0.0
-        for one, other in zip(replay, twin, strict=True):
-            share = float((one.sketch - other.sketch).norm() / one.sketch.norm().clamp(min=1e-30))
-            share = max(share, abs(one.norm - other.norm) / (one.norm or math.inf))
-            self.gradients[one.number] = max(self.gradients.get(one.number, 0), share)
-            if one.fit and other.fit:
-                drift = max(drift, float((one.fit.witnesses - other.fit.witnesses).nan_to_num(0, 0, 0).abs().max()))
-            self.logprobs[one.number] = max(self.logprobs.get(one.number, 0), drift)
-
-
-@dataclass(frozen=True)
-class _Fault:
-    claim: str
-    text: str
-    step: int
-    span: tuple[int, int]
-
-
 class _Judge:
     def __init__(
         self, record: Record, plan: Plan, stepper: Stepper, claims: Claims, scratch: Path, digests: set[str] | None
@@ -148,12 +114,9 @@ class _Judge:
             fault = f"the weights of {checkpoint.name} are not those that its seal names"
             self._claims["model"].problem(fault, span.first, span)
         # An adopted optimiser may have skipped steps, so only its count since then is known.
-        elif (counted := self._state.counted_steps()) and not step - origin(self._plan).step <= min(counted) <= max(
-            counted
-        ) <= step:
-            self._claims["updates"].problem(
-                f"the optimiser of {checkpoint.name} has not counted {step} steps", span.first, span
-            )
+        elif not all(step - origin(self._plan).step <= count <= step for count in self._state.counted_steps()):
+            fault = f"the optimiser of {checkpoint.name} has not counted {step} steps"
+            self._claims["updates"].problem(fault, span.first, span)
         return not self._claims.any_fails
 
     def _steps(self, span: Span, is_twin: bool) -> list[Measured]:
@@ -174,82 +137,31 @@ class _Judge:
     def _agrees(self, span: Span) -> bool:
         state, stepper = self._state, self._stepper
         start, sampled = state.save(self._scratch / "start.pt"), dict(stepper.sampled)
-        steps, rounding = self._steps(span, is_twin=False), _Rounding()
+        steps = self._steps(span, is_twin=False)
         self.replayed += len(steps)
-        end, carried = state.save(self._scratch / "end.pt"), stepper.sampled
+        end, carried, sealed = state.save(self._scratch / "end.pt"), stepper.sampled, None
         if (is_sealed := span.last in self._checkpoints) and not self._load(span.last, span):
             return False
-        found = {name: gap for name, (gap, _) in gaps(state.now(), end).items()} if is_sealed else {}
-        moved, sealed = distance(start[WEIGHTS], end[WEIGHTS]), None
-        # Where the checkpoint repeats bit for bit nothing has drifted, and a twin could excuse nothing.
-        is_exact = is_sealed and not any(found.values()) and not any(self._norm_faults(steps, span, rounding))
-        for _ in range(0 if is_exact else _TWINS):
-            if not any(self._faults(steps, found, moved, span, rounding)):
+        found, moved = gaps(state.now(), end) if is_sealed else {}, distance(start[WEIGHTS], end[WEIGHTS])
+        comparison = Comparison(span, steps, found, moved, stepper.draws.tolerance)
+        for _ in range(0 if comparison.is_exact else _TWINS):
+            if not comparison.faults():
                 break
             sealed = sealed or state.save(self._scratch / "sealed.pt")
             state.restore(start)
             stepper.sampled = dict(sampled)
             with other_rounding(stepper.trainer.model, stepper.precision):
                 twin = self._steps(span, is_twin=True)
-            rounding.add(gaps(state.now(), end), steps, twin)
+            comparison.add_twin(gaps(state.now(), end), twin)
         if sealed is not None:
             state.restore(sealed)
         stepper.sampled = carried
-        for fault in self._faults(steps, found, moved, span, rounding):
+        for fault in comparison.faults():
             self._report(fault)
-        self._count(steps, span, found.get(WEIGHTS), moved, rounding)
+        self._count(comparison)
         return not self._claims.any_fails and not self._claims["updates"].undecided
 
-    def _faults(
-        self, steps: list[Measured], found: dict[str, float], moved: float, span: Span, rounding: _Rounding
-    ) -> Iterator[_Fault]:
-        """The first fault under each claim."""
-        if wrong := next((step for step in steps if step.rate_fault), None):
-            yield _Fault("settings", f"step {wrong.number}: {wrong.rate_fault}", wrong.number, (wrong.number,) * 2)
-            return
-        update = next(self._norm_faults(steps, span, rounding), None)
-        for name, gap in found.items() if update is None else []:
-            if not gap <= MARGIN * rounding.state.get(name, 0):
-                where, share = layout.checkpoint_name(span.last), f"{gap / moved:.2%} of the way" if moved else "away"
-                text = f"the weights of {where} are {share} from where steps {span.first} to {span.last} lead"
-                other = f"in {where}, the {name} does not follow from steps {span.first} to {span.last}"
-                update = _Fault("updates", text if name == WEIGHTS else other, span.first, span)
-                break
-        yield from filter(None, [update, next(self._sample_faults(steps, span, rounding, update is not None), None)])
-
-    def _norm_faults(self, steps: list[Measured], span: Span, rounding: _Rounding) -> Iterator[_Fault]:
-        for step in steps:
-            allowed = (MARGIN * rounding.gradients.get(step.number, 0) + 1e-5) * step.norm + 1e-12
-            if step.recorded_norm is None and not math.isfinite(step.norm):
-                continue
-            if step.recorded_norm is None or not abs(step.recorded_norm - step.norm) <= allowed:
-                text = f"its gradient norm is {step.recorded_norm}, but its episodes give {step.norm:.6g}"
-                yield _Fault("updates", f"step {step.number}: {text}", step.number, (span.first, step.number))
-
-    def _allowed(self, step: Measured, rounding: _Rounding) -> float:
-        return self._stepper.draws.tolerance + MARGIN * rounding.logprobs.get(step.number, 0)
-
-    def _sample_faults(
-        self, steps: list[Measured], span: Span, rounding: _Rounding, has_other_weights: bool
-    ) -> Iterator[_Fault]:
-        for step in steps:
-            text, fit, allowed = step.sampling_fault, step.fit, self._allowed(step, rounding)
-            if fit and has_other_weights and step.number > span.first and fit.gaps.median() > allowed:
-                return  # the run's own weights had gone another way by now, which the fault of its updates says
-            if fit and fit.errors.max() > allowed:
-                worst = int((fit.distances if fit.distances.max() > allowed else fit.gaps).argmax())
-                what = (
-                    "a token that its seed does not draw"
-                    if fit.distances[worst] > allowed
-                    else "log-probabilities that are not the model's"
-                )
-                text = (
-                    f"episode {fit.names[worst]} has {what}; {fit.exact_tokens} of the step's {fit.tokens} tokens match"
-                )
-            if text:
-                yield _Fault("samples", f"step {step.number}: {text}", step.number, (step.number,) * 2)
-
-    def _report(self, fault: _Fault) -> None:
+    def _report(self, fault: SpanFault) -> None:
         claim = self._claims[fault.claim]
         moves = (event.get("changes", {}).get("package.trl", []) for event in read_events(self._run))
         used = [self._plan["recorded"]["package.trl"], *(one for move in moves for one in move)]
@@ -262,25 +174,24 @@ class _Judge:
         else:
             claim.problem(fault.text, fault.step, fault.span)
 
-    def _count(self, steps: list[Measured], span: Span, gap: float | None, moved: float, rounding: _Rounding) -> None:
-        fits = [step.fit for step in steps if step.fit]
-        self._tokens += sum(fit.tokens for fit in fits)
-        self._exact_tokens += sum(fit.exact_tokens for fit in fits)
-        self.sample_tolerance = max(self.sample_tolerance, self._allowed(steps[-1], rounding) if fits else 0)
-        if gap is None:
-            self._claims["updates"].not_checked.append(
-                f"any weights after step {span.first - 1}: no later checkpoint was reached"
-            )
-            return
-        share = gap / moved if moved else float(gap > 0)
-        self._compared, self.unseen = self._compared + 1, max(self.unseen, share)
+    def _count(self, comparison: Comparison) -> None:
+        for step in comparison.steps:
+            if step.fit:
+                self._tokens += step.fit.tokens
+                self._exact_tokens += step.fit.exact_tokens
+                self.sample_tolerance = max(self.sample_tolerance, comparison.token_tolerance(step))
+        if comparison.gaps:
+            self._compared, self.unseen = self._compared + 1, max(self.unseen, comparison.unseen)
+        else:
+            text = f"any weights after step {comparison.span.first - 1}: no later checkpoint was reached"
+            self._claims["updates"].not_checked.append(text)
 
     def conclude(self, is_whole: bool, spot: dict[str, Any] | None) -> None:
         updates, samples, precision = self._claims["updates"], self._claims["samples"], self._stepper.precision
         is_whole &= self._record.predicate["step"] in self._checkpoints
         drawn = f"in {len(spot['spans'])} of {spot['of']} spans, drawn at random, " if spot else ""
         if self.unseen > _UNSEEN:
-            where = f"a checkpoint is {self.unseen:.1%} of a span's movement from where its steps lead"
+            where = f"a checkpoint differs by {self.unseen:.1%} from what its steps lead to"
             updates.cannot(f"{where}, which rounding in {precision} may explain")
         if wrong := [gap for gap, allowed in self._stepper.stock_gaps if not gap <= allowed]:
             updates.cannot(f"our gradient is {wrong[0]:.1e} from stock TRL's on a sample of the episodes")
@@ -299,10 +210,13 @@ class _Judge:
             )
 
     def _agreement(self) -> str:
-        how, gaps = f"{self.replayed} steps give the ledger's gradient norms", self._stepper.stock_gaps
+        how, gaps = (
+            f"replaying {counted(self.replayed, 'step')} gives the ledger's gradient norms",
+            self._stepper.stock_gaps,
+        )
         if self._compared and not self.unseen:
-            how += f", and the weights of {self._compared} checkpoints bit for bit, so no change has gone unseen"
+            how += f", and {counted(self._compared, 'checkpoint')} bit for bit, so no change has gone unseen"
         elif self._compared:
-            how += f", and the weights of {self._compared} checkpoints to within rounding in {self._stepper.precision}"
-            how += f"; a change of {self.unseen:.1e} of a span's movement could have gone unseen"
+            how += f", and {counted(self._compared, 'checkpoint')} to within rounding in {self._stepper.precision}"
+            how += f"; a relative change of {self.unseen:.1e} could have gone unseen"
         return how + (f"; a sample's gradient is within {max(gaps)[0]:.1e} of stock TRL's" if gaps else "")

@@ -16,11 +16,15 @@ MARGIN = 4.0
 _ERRORS = {"float32": 2.0**-20, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-9}
 
 
-def precision_of(model: nn.Module, plan: Plan) -> str:
+def precision_of(model: Any, plan: Plan) -> str:
     """The coarsest format in which the run computed: that of its weights, or of the autocast that replay uses too."""
     names = {str(weight.dtype).removeprefix("torch.") for weight in model.parameters()} & _ERRORS.keys()
     settings = {"bfloat16": "bf16", "float16": "fp16", "tf32": "tf32"}
     names |= {name for name, setting in settings.items() if plan["grpo"][setting]}
+    # On an accelerator a script can turn TF32 on for the whole process, which only this flag then says.
+    is_routed = hasattr(model.config, "num_experts_per_tok")
+    if plan["recorded"]["device"] != "cpu" and not (plan["model"]["full_precision"] or is_routed):
+        names.add("tf32")
     return max(names or ["float32"], key=_ERRORS.__getitem__)
 
 

@@ -179,8 +179,7 @@ class StartCheck:
     def _misstated(self, model: Any) -> Iterator[str]:
         plan, facts, config = self._plan, self._plan["model"], bare(model).config
         is_precise = precision_of(model, plan) == "float32" and not hasattr(config, "num_experts_per_tok")
-        # On an accelerator a script can turn TF32 on for the whole process, and on a CPU the setting does nothing.
-        may_differ = plan["grpo"]["tf32"] or (is_precise and plan["recorded"]["device"] != "cpu")
+        may_differ = plan["grpo"]["tf32"]  # on a CPU the setting does nothing
         wrong = {
             "model.type": facts["type"] != config.model_type,
             "model.full_precision": facts["full_precision"] != is_precise and not may_differ,

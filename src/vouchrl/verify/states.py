@@ -17,6 +17,8 @@ from vouchrl.train.saved_state import load_reference
 from vouchrl.train.trl.replay import CONTROLLER, load_weights
 
 Snapshot = dict[str, Any]
+Gaps = dict[str, tuple[float, float]]
+"""For each measure of two states, their distance and the first one's size. The weights come first."""
 
 WEIGHTS = "weights"
 
@@ -112,14 +114,13 @@ def _measures(snapshot: Snapshot) -> dict[str, Iterator[Tensor]]:
     if {"optimiser's exp_avg", "optimiser's exp_avg_sq"} <= found.keys():
         # Adam divides by its second moment, so entries too small to show in a norm can decide the next steps.
         floor = saved["param_groups"][0]["eps"]
-        found["optimiser's step sizes"] = ((square.float().sqrt() + floor).log() for square in values("exp_avg_sq"))
+        found["optimiser's step size"] = ((square.float().sqrt() + floor).log() for square in values("exp_avg_sq"))
         pairs = zip(values("exp_avg"), values("exp_avg_sq"), strict=True)
         found["optimiser's next step"] = (mean / (square.float().sqrt() + floor) for mean, square in pairs)
     return found
 
 
-def gaps(first: Snapshot, second: Snapshot) -> dict[str, tuple[float, float]]:
-    """For each measure of the two states, their distance and the first one's size."""
+def gaps(first: Snapshot, second: Snapshot) -> Gaps:
     ours, theirs, found = _measures(first), _measures(second), {}
     for name in sorted(ours.keys() | theirs.keys(), key=lambda name: (name != WEIGHTS, name)):
         parts = [

@@ -26,7 +26,7 @@ _FREE = {
 }  # fmt: skip
 # The plan may be a stranger's, so replay takes from it only what the loss and the optimiser read.
 REPLAYED = (
-    "adam_beta1", "adam_beta2", "adam_epsilon", "beta", "bf16", "cast_lm_head_to_fp32",
+    "adam_beta1", "adam_beta2", "adam_epsilon", "beta", "bf16", "cast_lm_head_to_fp32", "full_determinism",
     "delta", "disable_dropout", "entropy_coef", "entropy_coef_delta", "entropy_coef_max", "entropy_coef_min",
     "entropy_target", "epsilon", "epsilon_high", "importance_sampling_level", "learning_rate", "loss_type",
     "lr_scheduler_kwargs", "lr_scheduler_type", "mask_truncated_completions", "max_completion_length", "max_grad_norm",
@@ -40,7 +40,7 @@ REPLAYED = (
 _NOT_REPLAYED = {
     "accelerator_config", "auto_find_batch_size", "average_tokens_across_devices", "cache_implementation",
     "chat_template_kwargs", "data_seed", "deepspeed", "ds3_gather_for_generation", "fp16", "fsdp", "fsdp_config",
-    "full_determinism", "generation_batch_size", "generation_kwargs", "gradient_accumulation_steps", "label_names",
+    "generation_batch_size", "generation_kwargs", "gradient_accumulation_steps", "label_names",
     "label_smoothing_factor", "length_column_name", "liger_kernel_config", "max_steps", "max_tool_calling_iterations",
     "min_p", "multi_objective_aggregation", "neftune_noise_alpha", "num_train_epochs", "optim_target_modules",
     "parallelism_config", "remove_unused_columns", "repetition_penalty", "reward_weights", "scale_rewards",

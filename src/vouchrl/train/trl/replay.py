@@ -17,11 +17,13 @@ from vouchrl.train import run_weights
 from vouchrl.train.digests import tensors_digest
 from vouchrl.train.loss.batch import Batch
 from vouchrl.train.trl.config_fields import REPLAYED
-from vouchrl.train.trl.internals import CHECKPOINTING, is_checkpointing
+from vouchrl.train.trl.internals import CHECKPOINTING, head_tile, is_checkpointing
 from vouchrl.train.trl.trainer import GRPOTrainer
 
 CONTROLLER = ("entropy_coef", "_last_world_entropy")
 """The fields that TRL's loss carries from step to step."""
+
+_STOCK_TILE = 1024
 
 
 def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any:
@@ -68,14 +70,18 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
 
 @contextlib.contextmanager
 def as_stock(trainer: GRPOTrainer) -> Iterator[Any]:
-    """Stock TRL's trainer over the same model. Its layers are checkpointed, since it repeats each prompt."""
+    """Stock TRL's trainer over the same model. It repeats each prompt and computes logits for it.
+
+    So its layers are checkpointed, and its head takes few words of the vocabulary at a time.
+    """
     stock: Any = copy.copy(trainer)
     stock.__class__ = trl.GRPOTrainer
     is_new = not is_checkpointing(trainer.model)
     if is_new:
         getattr(trainer.model, f"{CHECKPOINTING}_enable")()
     try:
-        yield stock
+        with head_tile(_STOCK_TILE):
+            yield stock
     finally:
         if is_new:
             getattr(trainer.model, f"{CHECKPOINTING}_disable")()

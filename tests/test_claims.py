@@ -63,6 +63,13 @@ def test_a_change_to_the_optimiser_that_rounding_could_explain_is_counted_as_uns
     assert result["verdict"] != "pass" and result["unseen"]["weights"] == pytest.approx(0.03 / 1.03, rel=0.01)
 
 
+@pytest.mark.parametrize(("share", "verdict"), [(0, "pass"), (0.04, "fail")])
+def test_a_large_models_states_are_compared_from_files(share, verdict, monkeypatch):
+    monkeypatch.setattr("vouchrl.verify.states._MOST_IN_MEMORY", 0)
+    liars.foreign_gradient(share)
+    assert verify(RUN, full=True)["verdict"] == verdict
+
+
 def test_every_claim_of_an_honest_recipe_holds_and_is_shown():
     Path("key.pub").write_text(vouchrl("key")[1]["public_key"])
     liars.recipe(audit=True, **{"env.reward": "rewards.py:exact"})

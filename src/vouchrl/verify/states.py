@@ -21,6 +21,7 @@ Gaps = dict[str, tuple[float, float]]
 """For each measure of two states, their distance and the first one's size. The weights come first."""
 
 WEIGHTS = "weights"
+_MOST_IN_MEMORY = 2**25  # bytes of weights; with its optimiser, a copy is three times that
 
 
 def norm(tensors: Iterable[Tensor]) -> float:
@@ -59,7 +60,9 @@ class TrainingState:
         return live | {"optimizer": self._trainer.optimizer.state_dict(), "controller": self.controller}
 
     def save(self, file: Path) -> Snapshot:
-        """A copy that is kept in `file`, and not in memory."""
+        """A copy. A large one is kept in `file`, and not in memory."""
+        if sum(weight.nbytes for weight in self.weights + self._reference()) <= _MOST_IN_MEMORY:
+            return copy.deepcopy(self.now())
         file.unlink(missing_ok=True)
         torch.save(self.now(), file)
         return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))

@@ -5,7 +5,6 @@ off by `e`, the log-odds of a cumulative probability may be off by `2e`. So a to
 from the token's interval in log-odds, and rounding is measured in the same unit.
 """
 
-import dataclasses
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -159,9 +158,18 @@ def _distances(scores: Tensor, chosen: Tensor, marks: Sequence[float], decoding:
 def _kept_at(scores: Tensor, decoding: Decoding, error: float) -> Tensor:
     """`scores` with the tokens cut that are cut even if `error` is in their favour, or against them if negative."""
     top_p = decoding.top_p and 1 / (1 + (1 / decoding.top_p - 1) * math.exp(-error))
-    kept = dataclasses.replace(decoding, top_p=top_p).truncated(scores.clone())
-    least = kept.masked_fill(kept.isinf(), math.inf).amin(-1, keepdim=True)
-    return scores.masked_fill(scores < least - error, -math.inf)
+    kept = scores
+    # These two cut by rank, so a token crosses the cut by changing places with the nearest one on its other side.
+    for cut in (Decoding(frozenset(), top_k=decoding.top_k), Decoding(frozenset(), top_p=top_p)):
+        if cut.truncates:
+            is_cut = cut.truncated(kept).isinf()
+            if error > 0:
+                nearest = scores.masked_fill(is_cut, math.inf).amin(-1, keepdim=True)
+            else:
+                nearest = scores.masked_fill(~is_cut, -math.inf).amax(-1, keepdim=True)
+            kept = kept.masked_fill(scores < nearest - error, -math.inf)
+    floor = math.log(decoding.min_p) if decoding.min_p else -math.inf
+    return kept.masked_fill(scores < scores.amax(-1, keepdim=True) + floor - error, -math.inf)
 
 
 def _from_interval(sure: Tensor, possible: Tensor, chosen: Tensor, odds: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ from pathlib import Path
 from vouchrl import Episode
 from vouchrl.evidence.files import file_digest
 from vouchrl.runs.ledger import LedgerWriter, episode_row, read_steps, write_part
+from vouchrl.runs.plans import Origin
 
 PROMPT, COMPLETION, EPISODES, STEPS = 1024, 1024, 8, 50
+START = Origin("", 0)
 
 
 def episode(rng: random.Random) -> Episode:
@@ -22,13 +24,13 @@ def episode(rng: random.Random) -> Episode:
 
 
 def main(folder: Path) -> None:
-    episodes, ledger = [episode(random.Random(number)) for number in range(EPISODES)], LedgerWriter(folder, "")
+    episodes, ledger = [episode(random.Random(number)) for number in range(EPISODES)], LedgerWriter(folder, START)
     start = time.perf_counter()
     for step in range(1, STEPS + 1):
         part = write_part(folder, 0, [episode_row(one, step, []) for one in episodes])
         ledger.append({"step": step}, [part])
     written = time.perf_counter()
-    assert sum(len(step.episodes) for step in read_steps(folder, "")) == EPISODES * STEPS
+    assert sum(len(step.episodes) for step in read_steps(folder, START)) == EPISODES * STEPS
     read = time.perf_counter()
     print(f"an episode of {PROMPT} + {COMPLETION} tokens: {part['bytes'] / EPISODES / 1000:.0f} kB")
     print(f"a rank writes {EPISODES} of them in {1000 * (written - start) / STEPS:.0f} ms")

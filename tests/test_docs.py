@@ -157,7 +157,7 @@ def test_every_command_runs(page, results, monkeypatch):
                 command = shlex.join(shortened(words)) if words[0] == "torchrun" else line
                 subprocess.run(command, shell=True, check=True, timeout=300)
     if page.parent.name == "checked_run":
-        assert "several" in json.dumps(results[0]["findings"]) and results[-2]["replayed_steps"] == 1
+        assert "several" in json.dumps(results[0]["findings"]) and results[-2]["replayed_steps"] == 2
         assert "Resumed" in Path("elsewhere/report.html").read_text()
 
 

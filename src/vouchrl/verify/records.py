@@ -111,8 +111,7 @@ def _verify_folder(
     elif record.kind == "lineage":
         from vouchrl.verify.lineages import check_lineage
 
-        if not claims.any_fails:
-            check_lineage(record, claims["result"])
+        check_lineage(record, claims["result"])
     elif has_result and not claims.any_fails:
         about |= check_result(record, nonce, claims["result"])
     return claims, about

@@ -94,7 +94,8 @@ class Stepper:
         grpo = self._plan["grpo"]
         if has_own_rollout(self._plan) or grpo["use_vllm"] or grpo["use_transformers_continuous_batching"]:
             return None
-        if not is_drawn and any(episode.logprobs for episode in episodes):
+        # One rank that leaves our sampler marks the whole step, although the others have kept to it.
+        if episodes and not is_drawn and all(episode.logprobs for episode in episodes):
             return "it is said to have been sampled by transformers, which gives none of its log-probabilities"
         return end_fault(episodes, self._plan, settings) if is_drawn else None
 

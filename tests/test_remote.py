@@ -1,6 +1,8 @@
 """Episodes against real SDK servers, with a scripted policy and real tokenizers."""
 
 import json
+import ssl
+import threading
 import time
 from contextlib import closing
 from types import SimpleNamespace
@@ -155,18 +157,46 @@ def test_steps_without_a_reward(server, rewards, rules, total):
     assert episode.reward([1, 1]) == total
 
 
-def test_tls_a_path_prefix_and_a_token(tmp_path, monkeypatch):
-    authority = trustme.CA()
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
-    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
-    with servers.running(tmp_path / "server.pem") as address:
-        url = f"wss://{address}/deep/down/guarded/ws"
-        with pytest.raises(Fault, match="CERTIFICATE_VERIFY_FAILED"):
-            play(url, endpoint={"token": servers.TOKEN}, retries=0)
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
-        assert play(url, endpoint={"token": servers.TOKEN})[0].end == "done"
-        with pytest.raises(Fault, match=r"refused the token \(HTTP 403\)"):
-            Endpoint(url, token="wrong").open()
+@pytest.fixture(scope="module")
+def tls_server(tmp_path_factory):
+    """The server's URL, and the file of the authority that signed its certificate."""
+    authority, folder = trustme.CA(), tmp_path_factory.mktemp("tls")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    with servers.running(folder / "server.pem") as address:
+        yield f"wss://{address}", str(folder / "authority.pem")
+
+
+def test_tls_a_path_prefix_and_a_token(tls_server, monkeypatch):
+    server, authority = tls_server
+    url = f"{server}/deep/down/guarded/ws"
+    with pytest.raises(Fault, match="CERTIFICATE_VERIFY_FAILED"):
+        play(url, endpoint={"token": servers.TOKEN}, retries=0)
+    monkeypatch.setenv("SSL_CERT_FILE", authority)
+    assert play(url, endpoint={"token": servers.TOKEN})[0].end == "done"
+    with pytest.raises(Fault, match=r"refused the token \(HTTP 403\)"):
+        Endpoint(url, token="wrong").open()
+
+
+def test_one_thread_reads_and_writes_a_tls_connection(tls_server, monkeypatch):
+    """OpenSSL needs this. With two threads, one connection in a few thousand hangs."""
+    server, authority = tls_server
+    monkeypatch.setenv("SSL_CERT_FILE", authority)
+    threads = set()
+
+    def watched(method):
+        def call(*arguments):
+            threads.add(threading.get_ident())
+            return method(*arguments)
+
+        return call
+
+    for kind, writing in ((ssl.SSLSocket, "send"), (ssl.SSLObject, "write")):
+        for name in ("read", writing):
+            monkeypatch.setattr(kind, name, watched(getattr(kind, name)))
+    with closing(Endpoint(f"{server}/say").open()) as session:
+        session.reset(seed=1)
+    assert len(threads) == 1
 
 
 def test_state(server):

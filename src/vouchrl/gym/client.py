@@ -11,10 +11,10 @@ from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.sync.client import connect
 
 from vouchrl.core.errors import Fault, InputError, PermanentFault, described, one_line
 from vouchrl.core.secrets import remember
+from vouchrl.gym.websocket import WebSocket
 
 MESSAGE_LIMIT = 64 * 2**20
 
@@ -124,10 +124,10 @@ class Endpoint:
     def open(self) -> "Session":
         """A session that the server has admitted. A full server raises `ServerError` with `CAPACITY_REACHED`."""
         try:
-            # The library's own thread answers the server's pings while we generate. Our pings keep proxies from closing
+            # A background thread answers the server's pings while we generate. Our pings keep proxies from closing
             # the connection, but have no timeout, since an environment that computes on its event loop answers late
             # without being dead.
-            connecting = connect(
+            socket = WebSocket(
                 self._url("ws", "/ws"),
                 additional_headers=self._headers,
                 proxy=None if self._is_local else True,
@@ -137,7 +137,6 @@ class Endpoint:
                 close_timeout=_CLOSE_SECONDS,
                 max_size=MESSAGE_LIMIT,
             )
-            socket = connecting.__enter__()  # `Session.close` closes it
         except InvalidStatus as error:
             raise self._refusal(error.response.status_code, "/ws") from error
         except (OSError, WebSocketException) as error:
@@ -156,7 +155,7 @@ class Endpoint:
 class Session:
     """One environment instance, held by one WebSocket. Close it to give the server its slot back."""
 
-    def __init__(self, endpoint: Endpoint, socket: Any) -> None:
+    def __init__(self, endpoint: Endpoint, socket: WebSocket) -> None:
         self.endpoint, self._socket = endpoint, socket
         self._is_idle = True
 
@@ -174,9 +173,9 @@ class Session:
             self._is_idle = False
             # The server closes its end only after it has freed the slot, so the next wave finds room.
             with contextlib.suppress(OSError, WebSocketException):
-                self._socket.send('{"type": "close"}')
+                self._socket.send('{"type": "close"}', _CLOSE_SECONDS)
                 self._socket.recv(_CLOSE_SECONDS)
-        self._socket.close()
+        self._socket.close(_CLOSE_SECONDS)
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         where, kind = self.endpoint, request["type"]
@@ -184,7 +183,7 @@ class Session:
         try:
             # The server's final error message may still be waiting to be read.
             with contextlib.suppress(ConnectionClosed):
-                self._socket.send(json.dumps(request))
+                self._socket.send(json.dumps(request), where.timeout)
             reply = _json_object(self._socket.recv(where.timeout))
         except TimeoutError as error:
             raise Fault(f"{where} did not answer a {kind} within {where.timeout:g} s (env.timeout)") from error

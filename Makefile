@@ -12,7 +12,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable '.[lean,ray,serve,train,triage,test]'
+	$(PIP) --editable '.[lean,qlora,ray,serve,train,triage,test]'
 	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -233,8 +233,10 @@ def one_token_written_in(**settings):
     """The log-probabilities are the model's own for the token that was written."""
     choose, calls = Decoding.choose, itertools.count()
 
-    def write(decoding, logits, draws, *more):
-        return choose(decoding, logits, [(draws[0] + 0.5) % 1, *draws[1:]] if next(calls) == 20 else draws, *more)
+    def write(decoding, logits, marks, *more):
+        if decoding.stop_ids and next(calls) == 20:  # the check of a model has no stop tokens
+            marks = torch.cat([(marks[:1] + 0.5) % 1, marks[1:]])
+        return choose(decoding, logits, marks, *more)
 
     with mock.patch.object(Decoding, "choose", write):
         sealed.train(RUN, **settings)

@@ -32,8 +32,8 @@ def test_an_honest_token_is_no_further_than_its_logits_were_off(cuts, has_ties, 
     else:
         theirs = ours + error * (torch.rand(ours.shape, generator=luck) - 0.5)
     draws = torch.rand(len(ours), generator=luck, dtype=torch.float64)
-    tokens = decoding.choose(theirs, draws.tolist(), [[]] * len(ours), 0)[0]
-    assert _distances(ours, torch.tensor(tokens)[:, None], (1 - draws).tolist(), decoding).max() <= 1.5 * error
+    tokens = decoding.choose(theirs, 1 - draws, None, 0)[0]
+    assert _distances(ours, tokens[:, None], (1 - draws).tolist(), decoding).max() <= 1.5 * error
 
 
 @pytest.mark.parametrize("cuts", [{"top_k": 2}, {"top_p": 0.75}, {"min_p": 0.2}], ids=str)

@@ -8,8 +8,7 @@ import tiny
 import torch
 import twins
 
-from vouchrl.train.fast import attention
-from vouchrl.train.fast.paths import MODEL_TYPES
+from vouchrl.train.fast import tree_attention
 
 TOLERANCE = 1e-4
 
@@ -19,10 +18,6 @@ def assert_same_gradients(stock, ours):
     for pair in zip(ours.watch.gradients, stock.watch.gradients, strict=True):
         print("relative L2:", twins.distance(*pair))
         assert twins.distance(*pair) < TOLERANCE
-
-
-def test_every_supported_family_is_tested():
-    assert set(tiny.FAMILIES) == MODEL_TYPES
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -79,16 +74,19 @@ def test_settings(name):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mistral"])
-@pytest.mark.parametrize("blocks", ["_CPU_BLOCKS", "_ACCELERATOR_BLOCKS"])
+@pytest.mark.parametrize("blocks", [tree_attention._CPU_BLOCKS, (1024, 0, 2048), (128, 20, 300)])
 def test_long_completions(family, blocks, monkeypatch):
-    monkeypatch.setattr(attention, "_CPU_BLOCKS", getattr(attention, blocks))
+    monkeypatch.setattr(tree_attention, "_CPU_BLOCKS", blocks)
     rollout = twins.fixed_rollout(masked=True, longest=1200)
     assert_same_gradients(*twins.train_both(tiny.folder(family), rollout=rollout, activation_checkpointing=True))
 
 
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [({"family": "gpt2"}, "'gpt2'"), ({"family": "mixtral", "router_aux_loss_coef": 0.1}, "auxiliary loss")],
+    [
+        ({"family": "gpt2"}, "the loss, but for skipping,"),
+        ({"family": "mixtral", "router_aux_loss_coef": 0.1}, "auxiliary loss"),
+    ],
 )
 def test_an_unsupported_model_takes_trls_path_and_says_so_once(model, reason, caplog):
     with caplog.at_level(logging.WARNING, "vouchrl"):

@@ -57,7 +57,9 @@ def test_tree_shows_each_token_exactly_its_own_prefix(sequences, data):
     queries = np.array(sorted(data.draw(st.sets(st.integers(0, len(made) - 1), min_size=1))))
     window = data.draw(st.none() | st.integers(1, 4))
     seen = {}
-    for block in made.blocks(queries, span=data.draw(st.integers(1, 12)), whole_from=data.draw(st.integers(0, 10))):
+    span, whole_from, alone_from = (data.draw(st.integers(least, 12)) for least in (1, 0, 0))
+    for block in made.blocks(queries, span, whole_from, alone_from):
+        assert block.is_chain or made.positions[block.queries].max() + 1 < alone_from
         rows = zip(block.queries, made.visible(block, window), strict=True)
         seen |= {query: block.keys[row].tolist() for query, row in rows}
         assert not block.is_chain or block.keys.tolist() in [path[: len(block.keys)].tolist() for path in made.paths]
@@ -126,10 +128,9 @@ def test_draws_follow_the_distribution_of_generate(settings):
     expected = model.generate(torch.tensor([context]), config).scores[0][0].softmax(-1)
     with torch.no_grad():
         logits = model(torch.tensor([context])).logits[:, -1]
-    draws = [number / count for number in range(count)]
-    tokens, logprobs, _ = Decoding.from_settings(settings, 0.7).choose(
-        logits.repeat(count, 1), draws, [context] * count, 0
-    )
+    decoding, rows = Decoding.from_settings(settings, 0.7), logits.repeat(count, 1)
+    marks, seen = torch.arange(1, count + 1, dtype=torch.float64) / count, decoding.seen([context] * count, rows)
+    tokens, logprobs, _ = (part.tolist() for part in decoding.choose(rows, marks, seen, 0))
     drawn = Counter(tokens)
     assert [drawn[token] / count for token in range(tiny.VOCABULARY)] == pytest.approx(
         expected.tolist(), abs=1.5 / count

@@ -176,7 +176,7 @@ def test_honest_runs_replay(name):
 def test_honest_runs_never_fail(settings, elsewhere, monkeypatch):
     train("run", max_steps=20, save_steps=20, **settings | {"model": tiny.folder(settings.get("model", "llama"))})
     if elsewhere:  # as on another machine: the same sums, in another order
-        monkeypatch.setattr("vouchrl.train.fast.attention._CPU_BLOCKS", (3, 0))
+        monkeypatch.setattr("vouchrl.train.fast.tree_attention._CPU_BLOCKS", (3, 0, 2048))
         monkeypatch.setattr("vouchrl.train.loss.packed.training_forwards", lambda model: {})
     result = verify("run", replay="all", regrade=True)
     is_bf16 = "bf16" in settings or "model_init_kwargs" in settings

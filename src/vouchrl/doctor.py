@@ -22,6 +22,8 @@ _USES = {
     "lean": "lean setup",
     "triage": "the TF-IDF baseline and the adversary",
     "ray": "graders on Ray",
+    "vllm": "sampling with vLLM",
+    "qlora": "training and replaying on 4-bit weights",
 }
 
 

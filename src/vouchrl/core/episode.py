@@ -56,6 +56,8 @@ class Episode:
     advantage: float | None = None
     columns: dict[str, Any] | None = None
     """What a script's graders were given beside it, where that differs from the episode before."""
+    supports: list[list[int]] | None = None
+    """For each completion token, the candidates that it was drawn from, if the sampler gave its sampling masks."""
 
     @property
     def id(self) -> str:

@@ -13,6 +13,8 @@ EXTRAS = {
     "lean": ("rattler",),
     "triage": ("sklearn",),
     "ray": ("ray",),
+    "vllm": ("vllm",),
+    "qlora": ("bitsandbytes",),
 }
 
 

@@ -15,7 +15,7 @@ from vouchrl.runs.checkpoints import Seal, seal_of
 from vouchrl.runs.ledger import BrokenLedger
 from vouchrl.runs.model_files import check_model_files
 from vouchrl.runs.plan_agreement import disagreements
-from vouchrl.runs.plans import LENGTH, Plan, origin, overridden, read_plan
+from vouchrl.runs.plans import LENGTH, Plan, has_own_rollout, origin, overridden, read_plan, why_not_exact
 from vouchrl.runs.reported import check_reported_audit, check_reported_scores
 from vouchrl.runs.step_checks import CheckedStep, checked_steps
 
@@ -142,6 +142,11 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
         claims["advantages"].not_made("the ledger has no episodes")
     if episodes and not has_signal:
         claims.warnings.append("no step had signal: each group's scores tied, so the rewards taught the model nothing")
+    if plan["grpo"]["use_vllm"] and not has_own_rollout(plan):
+        claims["samples"].not_made("vLLM draws from its seeds in a way that only the same engine can repeat")
+        claims.warnings.append("vLLM sampled, so nothing shows that its tokens were drawn and not picked")
+    if why := why_not_exact(plan):
+        claims.warnings.append(why)
     if changed:
         text = f"{counted(len(changed), 'step')}, from step {changed[0]} on, did not sample as the plan says"
         claims.warnings.append(text)

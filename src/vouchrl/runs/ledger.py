@@ -42,6 +42,7 @@ class Row(TypedDict):
     reward: Score
     advantage: float | None
     columns: dict[str, Any] | None
+    supports: NotRequired[list[list[int]]]
 
 
 class Part(TypedDict):
@@ -76,8 +77,8 @@ class Position(TypedDict):
     bytes: dict[str, int]
 
 
-LEDGER_FORMAT = 2
-"""Version 2 adds a step's `sampling`. A line without that key is written as version 1."""
+LEDGER_FORMAT = 3
+"""Version 2 adds a step's `sampling`, and 3 its episodes' `supports`. A line has the lowest version that fits it."""
 
 _LONGEST_LINE = 256 * 2**20
 
@@ -111,7 +112,7 @@ class Step:
 
 
 def episode_row(episode: Episode, step: int, weights: Sequence[float] | None) -> Row:
-    return {
+    row: Row = {
         "id": episode.id,
         "batch": episode.batch,
         "group": episode.group,
@@ -133,6 +134,9 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float] | None) ->
         "advantage": episode.advantage,
         "columns": episode.columns and without_credentials(plain(episode.columns)),
     }
+    if episode.supports and not episode.held_out:
+        row["supports"] = episode.supports
+    return row
 
 
 def recorded_episode(row: Row, held_out: bool = False) -> Episode:
@@ -153,6 +157,7 @@ def recorded_episode(row: Row, held_out: bool = False) -> Episode:
         logprobs=None if row["logprobs"] is None else [math.nan if v is None else v for v in row["logprobs"]],
         actions=row["actions"],
         advantage=row["advantage"],
+        supports=row.get("supports"),
     )
 
 
@@ -191,8 +196,8 @@ class LedgerWriter:
     def position(self) -> Position:
         return self._position
 
-    def append(self, line: StepLine, parts: Sequence[Part]) -> None:
-        version = LEDGER_FORMAT if "sampling" in line else 1
+    def append(self, line: StepLine, parts: Sequence[Part], has_supports: bool = False) -> None:
+        version = 3 if has_supports else 2 if "sampling" in line else 1
         text = canonical({**line, "parts": parts, "previous": self.head, "format": version}) + b"\n"
         with (self._run / STEPS).open("ab") as file:
             file.write(text)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,6 +32,11 @@ _REWRITTEN = {
     "tokenizer_config.json": {"is_local", "local_files_only", "padding_side", "truncation_side"},
     "tokenizer.json": {"padding", "truncation"},
 }
+
+
+def has_weights(files: Iterable[str]) -> bool:
+    """Whether a loader would find a model or an adapter among the files of one folder."""
+    return any(map(_WEIGHTS.fullmatch, files))
 
 
 def saved_models(record: Record) -> list[str]:

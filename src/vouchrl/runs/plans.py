@@ -22,6 +22,8 @@ class ModelFacts(TypedDict):
     type: str
     files: dict[str, str]
     dtype: str
+    quantisation: NotRequired[dict[str, Any]]
+    """The settings with which bitsandbytes quantised it to 4 bits, and the `dtype` that it had before."""
     attention: str | None
     has_ref_adapter: bool
     not_trained: list[str]
@@ -114,6 +116,27 @@ def overridden(plan: Plan, job: str) -> str | None:
 def has_own_rollout(plan: Plan) -> bool:
     """Whether a script's own code made the episodes: a rollout function, tools or environments."""
     return any(name.startswith(("rollout_func", "tool.", "environment.")) for name in plan["bound"])
+
+
+def why_not_exact(plan: Plan) -> str | None:
+    """Why a resume or a replay of the run may differ from it by rounding, even on the same machine."""
+    grpo, on_cpu = plan["grpo"], plan["recorded"]["device"] == "cpu"
+    if not on_cpu and not grpo["full_determinism"]:
+        return (
+            "the run's device may add in another order each time, so a resume or a replay may differ by rounding; "
+            "full_determinism=True makes the trainer's sums exact"
+        )
+    if grpo["use_vllm"] and (grpo["vllm_mode"] == "server" or not on_cpu):
+        return (
+            "vLLM's rounding may depend on how it batches requests, so a resumed run may draw other samples, "
+            "unless the engine runs with VLLM_BATCH_INVARIANT=1"
+        )
+    return None
+
+
+def closes_turns_twice(plan: Plan) -> bool:
+    """Before version 4, a turn got a second closer where the template has another one for a reply in the history."""
+    return plan["format"] < 4
 
 
 def table_reader(plan: Plan) -> int:

@@ -142,6 +142,10 @@ def _place_faults(rows: list[Row], plan: Plan, step: int) -> Iterator[tuple[str,
             type(t) is not int for t in (*row["prompt_ids"], *row["completion_ids"])
         ):
             yield "text", f"episode {row['id']} has a token or a mask that no sampler gives"
+        if (supports := row.get("supports")) is not None:
+            fits = settings["use_vllm"] and len(supports) == len(row["completion_ids"])
+            if not fits or not all(token in ids for token, ids in zip(row["completion_ids"], supports, strict=True)):
+                yield "text", f"episode {row['id']} has a sampling mask that no sampler gives"
 
 
 def reward_fault(row: Row, plan: Plan) -> str | None:

@@ -27,10 +27,28 @@ def load_converted(model: Any, checkpoint: Path) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def keeping_types(model: Any) -> Iterator[None]:
+    """PEFT widens a 16-bit adapter to float32 when it loads one. Narrowing it again loses nothing."""
+    kinds = {name: weight.dtype for name, weight in model.named_parameters()}
+    yield
+    for name, weight in model.named_parameters():
+        if weight.dtype != kinds.get(name, weight.dtype):
+            weight.data = weight.data.to(kinds[name])
+
+
 def load_default_adapter(model: Any, checkpoint: Path) -> None:
     """transformers 5.22 skips this adapter in a checkpoint that has others too, such as TRL's `ref`."""
     if (file := checkpoint / "adapter_model.safetensors").is_file():
         set_peft_model_state_dict(model, load_file(file))
+
+
+def add_settings(model: Any, tokenizer: Any, checkpoint: Path) -> None:
+    """FSDP saves its shards alone. An export needs the configuration and the tokenizer too."""
+    config = getattr(model, "active_peft_config", model.config)
+    if not any((checkpoint / name).exists() for name in ("config.json", "adapter_config.json")):
+        for part in (config, tokenizer, *[model.generation_config] * (config is model.config)):
+            part.save_pretrained(str(checkpoint))
 
 
 def require_same_model(model: Any, checkpoint: Path) -> None:

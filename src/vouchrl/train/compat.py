@@ -44,6 +44,14 @@ def loss_may_differ(other: str, settings: Mapping[str, Any]) -> bool:
     return then != now and (now > newest or is_changed)
 
 
+def why_no_correction(settings: Mapping[str, Any]) -> str | None:
+    """Before 1.20, TRL corrects for vLLM in a method that neither a recipe nor a replay calls."""
+    is_lacking = (
+        settings["use_vllm"] and settings["vllm_importance_sampling_correction"] and minor(version("trl")) < (1, 20)
+    )
+    return "vllm_importance_sampling_correction needs trl 1.20" if is_lacking else None
+
+
 def _install_command(package: str) -> str:
     return "pip install '{}=={}.{}.*'".format(package, *SUPPORTED[package][1])
 

@@ -1,15 +1,47 @@
 """Questions about a loaded model."""
 
+import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def bare(model: Any) -> Any:
     """The transformers model inside a PEFT model, adapters and all."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off for the block, and then leave each layer in the mode that it was in."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        vars(module)["training"] = False
+    try:
+        yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True
+
+
+def plain_logits(model: Any, context: list[int], tokens: list[int]) -> Tensor:
+    """The float32 logits for each of `tokens` after `context`, from one pass over that sequence alone."""
+    own = bare(model)
+    ids = torch.tensor([context + tokens[:-1]]).to(own.get_input_embeddings().weight.device)
+    keep = (
+        {"logits_to_keep": len(tokens)} if "logits_to_keep" in inspect.signature(type(own).forward).parameters else {}
+    )
+    logits: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **keep).logits
+    return logits[0, -len(tokens) :].float()
+
+
+def context_of(config: Any) -> int:
+    """The most tokens that the model takes. One without positions has no limit, and gets a large one."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 def generation_settings(*configs: Any) -> dict[str, Any]:

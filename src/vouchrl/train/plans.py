@@ -21,6 +21,7 @@ from vouchrl.runs.plans import FREE_OF_ADAPTER, ModelFacts, Plan
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train.digests import frozen_digest, model_files, tensors_digest
 from vouchrl.train.models import bare, dropout_is_on, is_full_precision, is_sharded
+from vouchrl.train.quantised import quantisation_of
 from vouchrl.train.trl import config_fields, internals
 
 # Where a model came from, and what saving or training it writes into its configuration.
@@ -85,7 +86,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "model.stop_tokens": list(trainer.eos_token_ids),
         "model.generation": sampling_settings(trainer),
         "optimizer": _given_optimizer(trainer),
-        **{f"fast_paths.{name}": False for name in trainer.fast_paths_off},
+        **{f"fast_paths.{name}": False for name in trainer.path_choice.off},
         **tasks.bound,
     }
     recorded = {
@@ -95,6 +96,8 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "device": args.device.type,
         "threads": torch.get_num_threads(),
         "model.source": source,
+        **({"package.vllm": trainer.engine.version} if trainer.engine else {}),
+        **({"package.bitsandbytes": version("bitsandbytes")} if quantisation_of(model) else {}),
         **tasks.recorded,
     }
     facts: ModelFacts = {
@@ -111,6 +114,8 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "start_sha256": weights,
         "full_precision": is_full_precision(model, args),
     }
+    if quantisation := quantisation_of(model):
+        facts["quantisation"] = quantisation
     plan: Plan = {
         "format": PLAN_FORMAT,
         "model": facts,
@@ -165,14 +170,14 @@ def _given_optimizer(trainer: Any) -> Any:
 def _against_replay(trainer: Any) -> str | None:
     """Why the ledger would not be enough to compute this run's updates again."""
     args = trainer.args
+    is_other_quantisation = getattr(trainer.model, "is_quantized", False) and not quantisation_of(trainer.model)
     reasons = {
         "dropout was on, and its draws are not in the ledger": dropout_is_on(trainer.model) or args.neftune_noise_alpha,
         "the script gave its own optimiser or schedule": _given_optimizer(trainer),
         "a subclass changed the loss or the optimiser": "updates" in internals.overrides(trainer),
         "images are not in the ledger": isinstance(trainer.processing_class, ProcessorMixin),
-        "the loss corrected for vLLM's sampler": args.use_vllm and args.vllm_importance_sampling_correction,
         "float16's loss scaling is not in the ledger": args.fp16,
-        "the weights were quantised or sharded": getattr(trainer.model, "is_quantized", False) or is_sharded(args),
+        "the weights were quantised or sharded": is_other_quantisation or is_sharded(args),
         "the entropy quantile was taken across ranks": args.world_size > 1 and args.top_entropy_quantile < 1,
     }
     return next((reason for reason, holds in reasons.items() if holds), None) or unknown_to_replay(vars(args))

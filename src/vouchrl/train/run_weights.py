@@ -4,26 +4,72 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 
 from vouchrl.runs.plans import Plan
+from vouchrl.train import quantised
 from vouchrl.train.digests import frozen_digest
 from vouchrl.train.plans import config_settings
+from vouchrl.train.trl import internals
 
 
-def loading_options(plan: Plan) -> dict[str, Any]:
+def loaded(plan: Plan, source: str | Path, **options: Any) -> Any:
+    """The whole model in `source`, as the run had it: of its class, in its precision, and quantised alike."""
+    facts = plan["model"]
     # Any other attention could name a kernel to download.
-    attention = "eager" if plan["model"]["attention"] == "eager" else "sdpa"
-    return {"dtype": plan["model"]["dtype"], "attn_implementation": attention, "trust_remote_code": False}
+    attention = "eager" if facts["attention"] == "eager" else "sdpa"
+    options = {"dtype": facts["dtype"], "attn_implementation": attention, "trust_remote_code": False, **options}
+    if quantisation := facts.get("quantisation"):
+        options |= quantised.loading_options(quantisation)
+    config = AutoConfig.from_pretrained(source, revision=options.get("revision"), trust_remote_code=False)
+    if not internals.has_sdpa(kind := model_class(plan, config)):
+        options["attn_implementation"] = "eager"
+    if kind.config_class is not type(config):  # the text part of a model that takes images too
+        kind = AutoModelForCausalLM
+    model = kind.from_pretrained(source, **options)
+    quantised.keep_layout(model)
+    if quantisation and quantisation["dtype"] != facts["dtype"]:  # as `prepare_model_for_kbit_training` widens it
+        for weight in model.parameters():
+            if type(weight) is nn.Parameter:
+                weight.data = weight.data.to(getattr(torch, facts["dtype"]))
+    return model
+
+
+def model_class(plan: Plan, config: Any) -> Any:
+    """A model that takes images too is trained whole, unless the script loaded its text part alone."""
+    is_whole = config.model_type == plan["model"]["type"] and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_whole and (kind := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]).__name__ in (
+        config.architectures or ()
+    ):
+        return kind
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"transformers has no causal model of the type {config.model_type}")
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def load_base(plan: Plan, source: str | None) -> Any:
     """The model that the run's adapter sits on, from `source` or else from where the run found it."""
     if Path(name := source or plan["model"]["source"]).is_absolute() and not Path(name).is_dir():
         raise FileNotFoundError(f"{name} is not a folder here")
-    revision = None if source else plan["model"]["revision"]
-    return AutoModelForCausalLM.from_pretrained(name, revision=revision, **loading_options(plan))
+    return loaded(plan, name, revision=None if source else plan["model"]["revision"])
+
+
+def match_adapter(model: Any, folder: Path, name: str = "default") -> None:
+    """Give an adapter the values and the types that it has in `folder`. PEFT's own loader widens them to float32."""
+    saved, weights = load_peft_weights(str(folder), "cpu"), dict(model.named_parameters())
+    own = get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
+    for key in own.keys() & saved.keys():
+        if saved[key].is_floating_point():
+            own[key].data = own[key].data.to(saved[key].dtype)
+    set_peft_model_state_dict(model, saved, name)
 
 
 def adapter_config(folder: Path) -> Any:
@@ -37,11 +83,12 @@ def adapter_config(folder: Path) -> Any:
 def load_weights(plan: Plan, folder: Path, base: str | None) -> Any:
     """The model in `folder`, which is the run's start or a checkpoint. Raises `ValueError` if the base is another."""
     if plan["lora"] is None:
-        model = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **loading_options(plan))
+        model = loaded(plan, folder, use_safetensors=True)
         for name in plan["model"]["not_trained"]:
             model.get_parameter(name).requires_grad_(False)
         return model
     model = PeftModel.from_pretrained(load_base(plan, base), folder, config=adapter_config(folder), is_trainable=True)
+    match_adapter(model, folder)
     require_same_base(plan, model)
     return model
 
@@ -65,4 +112,5 @@ def require_same_base(plan: Plan, model: Any) -> None:
 def configured(plan: Plan, config: Any) -> list[str]:
     """The fields of the named model's `config` that the run's `model_init_kwargs` changed."""
     given, own = plan["grpo"]["model_init_kwargs"] or {}, config_settings(config)
+    given = {name: value for name, value in given.items() if name != "quantization_config"}  # `loaded` applies it
     return sorted(name for name, value in given.items() if own.get(name, value) != value)

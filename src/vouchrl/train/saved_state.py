@@ -17,7 +17,7 @@ from vouchrl.train.loss.batch import Batch
 from vouchrl.train.loss.checks import Checks
 from vouchrl.train.models import local_shard
 
-_STATE_FORMAT = 2
+_STATE_FORMAT = 3
 _REFERENCE = "reference.pt"
 
 

@@ -25,7 +25,7 @@ from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import Seal, seal_of
 from vouchrl.runs.events import note
 from vouchrl.runs.ledger import Part, StepLine, episode_row, write_part
-from vouchrl.runs.plans import Plan, read_plan, value_name
+from vouchrl.runs.plans import Plan, read_plan, value_name, why_not_exact
 from vouchrl.runs.writer import RunWriter
 from vouchrl.train import plans, ranks
 from vouchrl.train.checkpoint_weights import require_same_model
@@ -40,11 +40,6 @@ Resume = str | os.PathLike[str] | bool | None
 # A second `train()` of one trainer finds these changed by the training itself.
 _CHANGED_BY_TRAINING = ("grpo.temperature", "model.generation", "model.reference", "model.start", "optimizer")
 
-_NOT_DETERMINISTIC = (
-    "this device may add in another order each time, so a resume or a replay may differ by rounding; "
-    "full_determinism=True makes them exact"
-)
-
 log = logging.getLogger(__name__)
 
 
@@ -55,6 +50,7 @@ class _RankStep(NamedTuple):
     micro_batches: list[list[str]]
     sampling: list[dict[str, Any]]
     faults: list[dict[str, Any]]
+    has_supports: bool
 
 
 class Session:
@@ -144,12 +140,14 @@ class Session:
             run.prune(args.save_total_limit, run.best_step())  # a kill may have come between sealing and pruning
             continue_wandb(self.folder, args)
             tasks.warn_of_unbound(self.folder)
-        if args.device.type != "cpu" and not args.full_determinism:
-            log.warning(_NOT_DETERMINISTIC)
+        if why := why_not_exact(now):
+            log.warning(why)
         if trainer.probe is not None:
             run.keep_probe(trainer.probe)
         self._run = run
         self.note("opened", open_seconds=time.perf_counter() - began)
+        if why:
+            self.note("not_exact", reason=why)
         if declared := sorted(value_name(grader, name) for grader, names in tasks.state.items() for name in names):
             self.note("grader_state", names=declared)
         stored = read_plan(self.folder)
@@ -178,7 +176,8 @@ class Session:
         began, self.step = time.perf_counter(), line["step"]
         rows = [episode_row(episode, self.step, reward_weights) for episode in self._episodes]
         part = ranks.on_all_ranks(lambda: write_part(self.folder, ranks.rank(), rows))
-        written = ranks.gather(_RankStep(part, line["micro_batches"], self._sampling, self._faults))
+        has_supports = any("supports" in row for row in rows)
+        written = ranks.gather(_RankStep(part, line["micro_batches"], self._sampling, self._faults, has_supports))
         self._episodes, self._sampling, self._faults = [], [], []
         # A signal that comes after the ranks have compared notes counts at the next step.
         self.stopped_by = max(ranks.all_gather(self._signals.received))
@@ -189,7 +188,7 @@ class Session:
             line["micro_batches"] = [micro_batch for own in written for micro_batch in own.micro_batches]
             if sampling := self._sampling_of([batch for own in written for batch in own.sampling]):
                 line["sampling"] = sampling
-            self._run.ledger.append(line, [own.part for own in written])
+            self._run.ledger.append(line, [own.part for own in written], any(own.has_supports for own in written))
             self.note("step", step=self.step, seconds=seconds, ledger_seconds=time.perf_counter() - began)
         return bool(self.stopped_by) or (self.stop_after is not None and self.step >= self.stop_after)
 

@@ -18,9 +18,9 @@ from vouchrl.core.episode import Episode
 from vouchrl.core.seeds import derive_seed
 from vouchrl.runs.plans import Plan
 from vouchrl.train.rollouts.recorded import turns_of
+from vouchrl.train.rounding import MARGIN, other_rounding
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.verify.logits import Logits
-from vouchrl.verify.rounding import MARGIN, other_rounding
 
 LOOSEST = 2.0
 """A wider tolerance, in log-odds, would let most tokens be picked, so it shows nothing."""
@@ -29,10 +29,15 @@ _LIKELIEST = 64
 _ROUTED_TRIALS = 12
 _WITNESSES = 4
 _MOST_WITNESSED = 4096
+_OF_VLLM = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_token_ids": "eos_token_id"}
 
 
 def generation_settings(plan: Plan, changes: dict[str, Any]) -> dict[str, Any]:
     """How a step sampled, given the `sampling` of its line in the ledger."""
+    if (grpo := plan["grpo"])["use_vllm"]:  # it takes nothing from the model's own generation settings
+        own = {"stop_token_ids": plan["bound"]["model.stop_tokens"], "repetition_penalty": grpo["repetition_penalty"]}
+        own |= {"structured_outputs": grpo["vllm_structured_outputs_regex"], **(grpo["generation_kwargs"] or {})}
+        return {_OF_VLLM.get(name, name): value for name, value in own.items() if value is not None and name != "seed"}
     stops = (plan["grpo"]["generation_kwargs"] or {}).get("eos_token_id", plan["bound"]["model.stop_tokens"])
     settings = {"eos_token_id": stops, **plan["bound"]["model.generation"], **changes}
     return {name: value for name, value in settings.items() if value is not None and name != "own_sampler"}
@@ -94,7 +99,8 @@ class Draws:
             if part.start < _MOST_WITNESSED:
                 witnesses.append(torch.cat([found, logprobs[:, :: logits.shape[1] // _WITNESSES].cpu()], 1))
             histories = (e.prompt_ids + e.completion_ids[:place] for e, place in own)
-            scores = decoding.scores(logits, histories, made)
+            counts = torch.tensor(made, device=logits.device)[:, None]
+            scores = decoding.scores(logits, decoding.seen(histories, logits), counts)
             distances.append(_distances(scores, chosen, marks, decoding).cpu() if has_draws else torch.zeros(len(own)))
 
         def largest(values: Tensor) -> Tensor:

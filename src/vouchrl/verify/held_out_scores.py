@@ -12,17 +12,17 @@ from vouchrl.runs import held_out
 from vouchrl.runs.ledger import Row, recorded_episode
 from vouchrl.runs.plans import Plan
 from vouchrl.runs.reported import differing_figure, reported_scores
-from vouchrl.train.fast.paths import MODEL_TYPES
+from vouchrl.train.fast.admission import Admission
 from vouchrl.train.models import bare
 from vouchrl.train.rollouts.episodes import Rollouts
 from vouchrl.train.rollouts.held_out import best_constant, model_figures, play_held_out
+from vouchrl.train.rounding import other_rounding, precision_of
 from vouchrl.train.samplers.decoding import Decoding, unsupported_settings
 from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.samplers.protocol import Sampler
 from vouchrl.verify.draws import LOOSEST, Draws, end_fault, generation_settings
 from vouchrl.verify.logits import Logits
 from vouchrl.verify.regrade import Cannot, Grading
-from vouchrl.verify.rounding import other_rounding, precision_of
 
 
 class ScoreCheck:
@@ -74,13 +74,14 @@ class ScoreCheck:
             raise Cannot(f"the generation setting {unknown[0]!r} is not one that verify can apply")
         plan, step = self._plan, self._record.predicate["step"] if name == "after" else 0
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
-        has_tree = plan["own_sampler"] and model.config.model_type in MODEL_TYPES
-        logits = Logits(model, has_tree, plan["grpo"]["per_device_train_batch_size"])
+        kind = Admission(model).sampler if plan["own_sampler"] else "another sampler"
+        logits = Logits(model, kind is PrefixSampler, plan["grpo"]["per_device_train_batch_size"])
         decoding = Decoding.from_settings(self._settings, plan["grpo"]["temperature"])
         if (rows := held_out.read_episodes(self._record.path.parent, name)) is None:
-            rows = self._generate_again(name, step, logits, decoding, has_tree)
+            rows = self._generate_again(name, step, logits, decoding, kind)
         else:
-            self._check_tokens(name, rows, Draws(logits, precision_of(model, plan)), decoding)
+            precision = "bfloat16" if plan["grpo"]["use_vllm"] else precision_of(model, plan)
+            self._check_tokens(name, rows, Draws(logits, precision), decoding)
             self._check_rewards(name, step, rows)
         if key := differing_figure(self._scores[name], model_figures(rows, plan["env"]["rewards"])):
             self._claim.problem(f"the {key} of the score {name!r} is not the model's")
@@ -91,7 +92,9 @@ class ScoreCheck:
         if fault := end_fault(episodes, self._plan, self._settings):
             self._claim.problem(f"in the score {name!r}, {fault}")
             return
-        fit = draws.fit(episodes, decoding, has_logprobs=self._plan["own_sampler"])
+        # On a device where our sampler failed its check, transformers sampled, and that gives no log-probabilities.
+        has_fallen_back = self._plan["recorded"]["device"] != "cpu" and not all(e.logprobs for e in episodes)
+        fit = draws.fit(episodes, decoding, has_logprobs=self._plan["own_sampler"] and not has_fallen_back)
         draws.allow_for_rounding(episodes, fit, decoding)
         if fit.errors.max() > draws.tolerance:
             self._claim.problem(
@@ -109,15 +112,15 @@ class ScoreCheck:
                 self._claim.problem(f"in the score {name!r}, {next(iter(found.values()))}")
                 return
 
-    def _generate_again(self, name: str, step: int, logits: Logits, decoding: Decoding, has_tree: bool) -> list[Row]:
+    def _generate_again(self, name: str, step: int, logits: Logits, decoding: Decoding, kind: Any) -> list[Row]:
         """For a run that kept no episodes. Rounding can turn a reply, so it is measured if the figures differ."""
-        if not has_tree:
+        if isinstance(kind, str):
             raise Cannot("the run kept no held-out episodes, and our sampler cannot run its model")
         play, model = self._player(step)[1], bare(logits.model)
-        rows, stated = play(PrefixSampler(model, decoding)), self._scores[name]
+        rows, stated = play(kind(model, decoding)), self._scores[name]
         if differing_figure(stated, figures := model_figures(rows, self._plan["env"]["rewards"])):
             with other_rounding(model, precision_of(model, self._plan)):
-                twins = [play(PrefixSampler(model, decoding)) for _ in range(2)]
+                twins = [play(kind(model, decoding)) for _ in range(2)]
             moves = [
                 abs((a["reward"] or 0) - (b["reward"] or 0)) for twin in twins for a, b in zip(rows, twin, strict=True)
             ]

@@ -13,7 +13,8 @@ from vouchrl.core.episode import Episode
 from vouchrl.train.fast import attention
 from vouchrl.train.fast.linear import sampling_forwards, using
 from vouchrl.train.fast.tree import Tree
-from vouchrl.train.models import bare
+from vouchrl.train.fast.tree_attention import TreeAttention
+from vouchrl.train.models import bare, plain_logits
 from vouchrl.train.trl.internals import patched
 
 _MOST_LOGITS = 2**23
@@ -43,7 +44,7 @@ class Logits:
         """Keep the hidden states of the block's passes over trees, so that `of` need not compute them again."""
 
         def keep(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-            if isinstance(over := kwargs.get("vouchrl_attention"), attention.TreeAttention):
+            if isinstance(over := kwargs.get("vouchrl_attention"), TreeAttention):
                 hidden, self._output = output.last_hidden_state[0].detach(), type(output)
                 self._hidden |= {tuple(over.tree.tokens[path].tolist()): (hidden, path) for path in over.tree.paths}
 
@@ -69,7 +70,7 @@ class Logits:
     def _forward(self, episodes: Sequence[Episode]) -> dict[tuple[int, ...], tuple[Tensor, Any]]:
         if episodes:
             tree, device = Tree([list(_context(episode)) for episode in episodes]), self.model.device
-            over = attention.TreeAttention(tree, np.arange(len(tree)), device)
+            over = TreeAttention(tree, np.arange(len(tree)), device)
             with self.keeping(), using(sampling_forwards(self.model)):
                 self.model.base_model(**attention.model_inputs(tree.tokens, tree.positions, over, device))
         found, self._hidden = self._hidden, {}
@@ -82,5 +83,5 @@ class Logits:
         return logits
 
     def _plain(self, episode: Episode) -> Tensor:
-        logits: Tensor = self.model(input_ids=torch.tensor([_context(episode)], device=self.model.device)).logits
-        return logits[0, _places(episode)]
+        sampled = [place for place, is_sampled in enumerate(episode.mask) if is_sampled]
+        return plain_logits(self.model, episode.prompt_ids, episode.completion_ids[: sampled[-1] + 1])[sampled]

@@ -14,6 +14,7 @@ from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
+from vouchrl.runs.model_files import has_weights
 from vouchrl.verify.check_results import check_result
 from vouchrl.verify.runs import Options, check_claims
 from vouchrl.verify.signers import check_signer
@@ -104,6 +105,8 @@ def _verify_folder(
     check_signer(source, record.envelope, record.key, record.predicate["signer"].get("gpg"), key, claims["signer"])
     if record.kind != "run" and (layout.PLAN in record.files or source.with_name(layout.LEDGER).is_dir()):
         claims["files"].problem(f"the folder holds a run, and its record is of kind {one_line(repr(record.kind), 40)}")
+    elif record.kind == "export" and not has_weights(record.files):
+        claims["files"].problem("the export has no weights; export its run again")
     elif record.kind == "run":
         if not claims.any_fails:
             _check_probes(record, claims["files"])

@@ -20,11 +20,11 @@ from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.events import read_events
 from vouchrl.runs.ledger import steps_between
 from vouchrl.runs.plans import Plan, has_own_rollout, origin, overridden
-from vouchrl.train.compat import loss_may_differ
+from vouchrl.train.compat import loss_may_differ, why_no_correction
 from vouchrl.train.digests import trained_digest
 from vouchrl.train.plans import unknown_to_replay
+from vouchrl.train.rounding import other_rounding
 from vouchrl.verify.draws import LOOSEST
-from vouchrl.verify.rounding import other_rounding
 from vouchrl.verify.span_faults import Comparison, SpanFault
 from vouchrl.verify.spans import Span, chances, independent, spans_of
 from vouchrl.verify.states import WEIGHTS, distance, gaps
@@ -54,6 +54,7 @@ def replay_run(
     """
     run, first, last = record.path.parent, origin(plan).step, record.predicate["step"]
     reason = plan["against_replay"] or unknown_to_replay(plan["grpo"])
+    reason = reason or why_no_correction(plan["grpo"])
     reason = reason or (None if (run / layout.START).is_dir() else "no starting weights were saved")
     reason = reason or ("the ledger has no steps" if last == first else None)
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +63,7 @@ def replay_run(
         except Exception as error:  # a model that is absent or unknown shows as whatever its loader raises
             stepper, reason = None, f"{described(error)}; --model can name the base model"
         if stepper is None:
-            for name in ("updates", "samples"):
+            for name in ("updates", "samples")[: 1 + claims["samples"].is_made]:
                 claims[name].cannot(str(reason))
             return {}
         chains, about = [spans_of(run, plan, min(first + (most or last), last))], dict[str, Any]()
@@ -79,6 +80,10 @@ def replay_run(
             claims["updates"].cannot(f"step {judge.at} cannot be computed ({described(error)})")
         unseen = {"precision": stepper.precision, "weights": judge.unseen, "samples": judge.sample_tolerance}
         return about | {"replayed_steps": judge.replayed, "unseen": unseen}
+
+
+def _may_be_raw(grpo: dict[str, Any]) -> bool:
+    return bool(grpo["use_vllm"] and grpo["vllm_mode"] == "server" and grpo["temperature"] != 1)
 
 
 class _Judge:
@@ -127,7 +132,8 @@ class _Judge:
             log.info("%s step %d of %d", "measured rounding at" if is_twin else "replayed", step.number, span.last)
             if not is_twin and self._digests is not None:
                 self._digests.add(trained_digest(self._stepper.trainer.model))
-            if not is_twin and step.episodes and (has_own_rollout(self._plan) or not step.own_sampler(self._plan)):
+            is_unseeded = has_own_rollout(self._plan) or not step.own_sampler(self._plan)
+            if not is_twin and step.episodes and is_unseeded and self._claims["samples"].is_made:
                 self._claims["samples"].cannot(
                     f"step {step.number} was not sampled from its episodes' seeds by our sampler, so its tokens may "
                     "have been picked or written in; their text, rewards and updates are checked all the same"
@@ -171,6 +177,8 @@ class _Judge:
             claim.cannot(f"{fault.text}; the run used trl {other}, and this is {version('trl')}")
         elif fault.claim == "samples" and (code := overridden(self._plan, "samples")):
             claim.cannot(f"{code} made the samples; at {fault.text}")
+        elif fault.claim == "samples" and _may_be_raw(self._plan["grpo"]):
+            self._claims["updates"].cannot(f"{fault.text}; a server may also report them before the temperature")
         else:
             claim.problem(fault.text, fault.step, fault.span)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vouchrl.runs.layout import checkpoint_name
-from vouchrl.verify.rounding import MARGIN
+from vouchrl.train.rounding import MARGIN
 from vouchrl.verify.spans import Span
 from vouchrl.verify.states import WEIGHTS, Gaps
 from vouchrl.verify.stepper import Measured

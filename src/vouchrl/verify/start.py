@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights
 from torch import Tensor
 from transformers import AutoTokenizer
 
@@ -20,7 +21,7 @@ from vouchrl.train.digests import frozen_digest, frozen_weights, tensors_digest,
 from vouchrl.train.models import bare, generation_settings
 from vouchrl.train.plans import FREE_OF_GENERATION, config_settings, tokenizer_digest
 from vouchrl.train.rollouts.chat import Chat
-from vouchrl.verify.rounding import precision_of
+from vouchrl.train.rounding import precision_of
 
 _RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B")
 
@@ -134,14 +135,14 @@ class StartCheck:
         if frozen_digest(model) != plan["bound"]["model.frozen"]:
             is_resized = any(key in new and _is_resized(weight, new[key]) for key, weight in saved.items())
             is_own = self._is_script and (is_resized or plan["bound"]["model.frozen"] in _cast_digests(model))
-            self._refute(fault, "the script resized or cast them" if is_own else None)
+            self._refute(fault, "the script resized or cast them" if is_own else _why_quantised_otherwise(plan, model))
             return None
         is_blank = all(_is_as_new(key, weight, new.get(key)) for key, weight in saved.items())
         if plan["model"].get("adapter") or not is_blank:
             self._compare_adapters(saved)
         elif (plan["lora"] or {}).get("init_lora_weights") is True and not all(map(_is_drawn_by_peft, saved.items())):
             self._claim.problem("the first factors of the start's adapter are larger than any that PEFT draws")
-        set_peft_model_state_dict(model, saved)
+        run_weights.match_adapter(model, self._folder)
         return model
 
     def _compare_adapters(self, saved: dict[str, Tensor]) -> None:
@@ -179,6 +180,7 @@ class StartCheck:
     def _misstated(self, model: Any) -> Iterator[str]:
         plan, facts, config = self._plan, self._plan["model"], bare(model).config
         is_precise = precision_of(model, plan) == "float32" and not hasattr(config, "num_experts_per_tok")
+        is_precise &= "quantisation" not in facts
         may_differ = plan["grpo"]["tf32"]  # on a CPU the setting does nothing
         wrong = {
             "model.type": facts["type"] != config.model_type,
@@ -187,6 +189,14 @@ class StartCheck:
             "model.frozen": plan["lora"] is None and frozen_digest(model) != plan["bound"]["model.frozen"],
         }
         yield from (name for name, is_wrong in wrong.items() if is_wrong and not why_weights_may_differ(plan))
+
+
+def _why_quantised_otherwise(plan: Plan, model: Any) -> str | None:
+    if "quantisation" not in plan["model"]:
+        return None
+    then = plan["recorded"]["device"], plan["recorded"].get("package.bitsandbytes")
+    is_same = then == (model.device.type, version("bitsandbytes"))
+    return None if is_same else "another device or version of bitsandbytes may have quantised them otherwise"
 
 
 def _settings(model: Any) -> dict[str, Any]:

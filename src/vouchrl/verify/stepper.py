@@ -13,15 +13,19 @@ from transformers import get_scheduler
 from trl.trainer.callbacks import SyncRefModelCallback
 
 from vouchrl.core.episode import Episode
+from vouchrl.core.errors import CheckFailed
 from vouchrl.runs.ledger import Step, recorded_episode
 from vouchrl.runs.plans import Plan, has_own_rollout
-from vouchrl.train.loss.batch import Padding, batch_of
+from vouchrl.train.loss.batch import Padding, batch_of, loss_mask
+from vouchrl.train.loss.checks import per_token
+from vouchrl.train.loss.engine_gap import EngineGap, has_loss_distribution
+from vouchrl.train.rounding import MARGIN, other_rounding, precision_of
 from vouchrl.train.samplers.decoding import Decoding
-from vouchrl.train.trl.environment_batch import logps_when_sampled
+from vouchrl.train.samplers.prefix import PrefixSampler
+from vouchrl.train.trl.environment_batch import logps_of, logps_when_sampled
 from vouchrl.train.trl.replay import accumulate_gradient, as_stock, replay_trainer
 from vouchrl.verify.draws import Draws, Fit, end_fault, generation_settings
 from vouchrl.verify.logits import Logits
-from vouchrl.verify.rounding import MARGIN, other_rounding, precision_of
 from vouchrl.verify.states import TrainingState, distance, norm
 
 _SKETCH = 2**14  # how many of a gradient's entries are kept, to compare two replays by
@@ -59,8 +63,9 @@ class Stepper:
         trainer, stops = self.trainer, plan["bound"]["model.stop_tokens"]
         self._padding = Padding(trainer.args, trainer.processing_class.pad_token_id, stops)
         self.state, self.precision = TrainingState(trainer), precision_of(trainer.model, plan)
-        has_tree, rows = trainer.fast_paths.sampler.enabled, trainer.args.per_device_train_batch_size
-        self.draws = Draws(Logits(trainer.model, has_tree, rows), self.precision)
+        has_tree = trainer.fast_paths.sampler.enabled and trainer.path_choice.sampler is PrefixSampler
+        self.draws = Draws(Logits(trainer.model, has_tree, trainer.args.per_device_train_batch_size), self.precision)
+        self._engine_gap = EngineGap(is_sharded=False)
         self.sampled: dict[str, _Sampled] = {}
         self.stock_gaps: list[tuple[float, float]] = []
         """For each sample that was held to stock TRL's loss, the relative gap and what rounding allows."""
@@ -68,7 +73,9 @@ class Stepper:
 
     def step(self, step: Step, is_twin: bool = False, against_stock: bool = False) -> Measured:
         """A twin is a second replay under `other_rounding`, which the caller has turned on."""
-        new = [episode for rows in step.batches() for episode in self._add_batch(list(map(recorded_episode, rows)))]
+        batches = [list(map(recorded_episode, rows)) for rows in step.batches()]
+        new = [episode for batch in batches for episode in self._add_batch(batch, step.own_sampler(self._plan))]
+        engine_fault = None if is_twin else next(filter(None, map(self._engine_fault, batches)), None)
         micro_batches = [[self.sampled[name] for name in names] for names in step.line["micro_batches"]]
         if against_stock and self.trainer.fast_paths.packed_loss.enabled:
             self._hold_to_stock(micro_batches)
@@ -76,7 +83,7 @@ class Stepper:
         with self.draws.logits.keeping() if is_drawn else contextlib.nullcontext():
             accumulate_gradient(self.trainer, list(map(self._batch, micro_batches)))
         settings = generation_settings(self._plan, step.line.get("sampling", {}))
-        fault = self._sampling_fault(new, settings, is_drawn)
+        fault = engine_fault or self._sampling_fault(new, settings, is_drawn)
         fit = self._fit(new, settings, is_twin) if is_drawn and not fault else None
         gradient = [weight.grad.flatten() for weight in self.state.weights if weight.grad is not None]
         stride = sum(map(len, gradient)) // _SKETCH | 1
@@ -98,6 +105,29 @@ class Stepper:
         if episodes and not is_drawn and all(episode.logprobs for episode in episodes):
             return "it is said to have been sampled by transformers, which gives none of its log-probabilities"
         return end_fault(episodes, self._plan, settings) if is_drawn else None
+
+    def _engine_fault(self, episodes: list[Episode]) -> str | None:
+        """vLLM's log-probabilities weigh each update, so they have to be the model's."""
+        grpo, trainer = self._plan["grpo"], self.trainer
+        if not grpo["use_vllm"] or "rollout_func" in self._plan["bound"] or self._plan["format"] < 4:
+            return None
+        batch = batch_of(episodes, self._padding, 0)
+        if not has_loss_distribution(grpo, "sampling_mask" in batch) or trainer.path_choice.comparable != "all":
+            return None
+        if not (where := loss_mask(batch)).any():
+            return None
+
+        def compute() -> Tensor:
+            with torch.no_grad():
+                logps: Tensor = logps_of(trainer, trainer.model, batch)
+            return logps[where]
+
+        gaps = (compute() - per_token([episode.logprobs for episode in episodes], where)[where]).abs()
+        try:
+            self._engine_gap.check(gaps, trainer.model, compute, f"batch {episodes[0].batch}")
+        except CheckFailed as error:
+            return str(error)
+        return None
 
     def _fit(self, episodes: list[Episode], settings: dict[str, Any], is_twin: bool) -> Fit:
         decoding = Decoding.from_settings(settings, self.trainer.loss_temperature)
@@ -135,10 +165,13 @@ class Stepper:
         logps = {name: self._padding([row.logps[name] for row in rows]) for name in rows[0].logps}
         return {**batch_of([row.episode for row in rows], self._padding, rows[0].trained_tokens), **logps}
 
-    def _add_batch(self, episodes: list[Episode]) -> list[Episode]:
+    def _add_batch(self, episodes: list[Episode], is_own: bool) -> list[Episode]:
         """Compute what TRL computes when it samples a batch."""
         tokens = self._padding.trained_tokens(episodes)
-        tables = logps_when_sampled(self.trainer, batch_of(episodes, self._padding, tokens))
+        self.trainer.path_choice.qualify_loss(batch := batch_of(episodes, self._padding, tokens))
+        tables = logps_when_sampled(self.trainer, batch)
+        if not is_own and all(episode.logprobs for episode in episodes):
+            tables["sampling_per_token_logps"] = self._padding([episode.logprobs for episode in episodes])
         for row, episode in enumerate(episodes):
             logps = {name: rows[row, : len(episode.mask)] for name, rows in tables.items()}
             self.sampled[episode.id] = _Sampled(episode, tokens, logps)

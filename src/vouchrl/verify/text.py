@@ -13,7 +13,7 @@ from vouchrl.gym.actions import ActionSpace
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.ledger import Row, recorded_episode
-from vouchrl.runs.plans import Plan, has_own_rollout, overridden
+from vouchrl.runs.plans import Plan, closes_turns_twice, has_own_rollout, overridden
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.recorded import mismatches, restarted
 
@@ -26,7 +26,8 @@ def run_chat(run: Path, plan: Plan) -> Chat:
             tokenizer = AutoTokenizer.from_pretrained(sealed, trust_remote_code=False)
     else:
         tokenizer = AutoTokenizer.from_pretrained(plan["model"]["source"], trust_remote_code=False)
-    return Chat(tokenizer, plan["bound"]["model.stop_tokens"], plan["grpo"]["chat_template_kwargs"] or {})
+    options = plan["grpo"]["chat_template_kwargs"] or {}
+    return Chat(tokenizer, plan["bound"]["model.stop_tokens"], options, closes_turns_twice(plan))
 
 
 def check_text(batches: Iterable[list[Row]], plan: Plan, chat: Chat, claim: Claim) -> int:

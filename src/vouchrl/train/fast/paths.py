@@ -1,6 +1,6 @@
 """Which of the fast paths a model and its settings allow, and why not the others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from vouchrl.core.errors import InputError
@@ -8,12 +8,7 @@ from vouchrl.train.models import is_sharded
 from vouchrl.train.samplers.decoding import unsupported_settings
 from vouchrl.train.trl.config_fields import unknown_settings
 
-MODEL_TYPES = frozenset({
-    "cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "glm4", "gpt_neox", "granite", "llama", "ministral",
-    "mistral", "mixtral", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2",
-})  # fmt: skip
-"""Families whose tokens meet only in attention, by relative position. Tests compare their gradients with TRL's."""
-
+_VLLM = "vLLM samples"
 _MICRO_BATCH_FREE_LOSSES = {"cispo", "dapo", "dr_grpo", "grpo", "luspo", "sapo", "vespo"}
 
 
@@ -34,15 +29,25 @@ class FastPaths(NamedTuple):
 
     @classmethod
     def of(
-        cls, config: Any, args: Any, adapter: Any, generation_settings: dict[str, Any], off: Mapping[str, str]
+        cls,
+        config: Any,
+        args: Any,
+        adapter: Any,
+        generation_settings: dict[str, Any],
+        off: Mapping[str, str],
+        check: Callable[[str], str | None] = lambda path: None,
     ) -> "FastPaths":
-        """`off` gives the reason for each path that the user, or what they did to the model, has turned off."""
-        model = _why_no_fast_path(config, args, adapter)
-        packing = model or _why_no_packing(config, args) or off.get("packed_loss")
+        """`off` gives the reason for each path that the user, or what they did to the model, has turned off.
+
+        `check` is asked about a path that the settings allow, and says why the model or the device does not.
+        """
+        neither = _why_no_fast_path(args, adapter)
+        loss = neither or _why_every_token_counts(config.get_text_config(), args) or off.get("packed_loss")
+        packing = loss or check("packed_loss")
         return cls(
-            FastPath(model or _why_no_sampler(args, generation_settings) or off.get("sampler")),
+            FastPath(neither or _why_no_sampler(args, generation_settings) or off.get("sampler") or check("sampler")),
             FastPath(packing),
-            FastPath(packing or _why_no_skipping(args) or off.get("skipping")),
+            FastPath(loss or _why_no_skipping(args) or off.get("skipping") or check("skipping")),
             FastPath(packing or _why_no_regrouping(args) or off.get("regrouping")),
         )
 
@@ -53,7 +58,8 @@ class FastPaths(NamedTuple):
         """What to tell the user about the work that is left to TRL."""
         if not self.sampler.enabled and self.sampler == self.packed_loss:
             return f"sampling and the loss take TRL's own path: {self.sampler.reason}"
-        parts = {"sampling": self.sampler.reason, "the loss": self.packed_loss.reason}
+        loss = "the loss, but for skipping," if self.skipping.enabled else "the loss"
+        parts = {"sampling": self.sampler.reason != _VLLM and self.sampler.reason, loss: self.packed_loss.reason}
         return "; ".join(f"{part} takes TRL's own path: {why}" for part, why in parts.items() if why) or None
 
 
@@ -66,16 +72,8 @@ def turned_off(switches: Mapping[str, bool]) -> dict[str, str]:
     return {name: "the fast path is turned off" for name, is_on in switches.items() if not is_on}
 
 
-def _why_no_fast_path(config: Any, args: Any, peft_config: Any) -> str | None:
-    """Why neither the sampler nor the packed loss can run this model."""
-    if config.model_type not in MODEL_TYPES:
-        return f"model type {config.model_type!r} is not among those tested"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "the model's attention is not causal"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for part in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if part.get("rope_type") in ("dynamic", "longrope"):
-            return f"{part['rope_type']} position scaling depends on the length of the batch"
+def _why_no_fast_path(args: Any, peft_config: Any) -> str | None:
+    """Why neither the sampler nor the loss can take a fast path, whatever the model."""
     if peft_config is not None and peft_config.peft_type != "LORA":
         return "the adapter is not LoRA"
     if getattr(peft_config, "alora_invocation_tokens", None) or getattr(peft_config, "layer_replication", None):
@@ -92,16 +90,18 @@ def _why_no_fast_path(config: Any, args: Any, peft_config: Any) -> str | None:
 
 
 def _why_no_sampler(args: Any, generation_settings: dict[str, Any]) -> str | None:
-    """Why TRL has to do the sampling, given a supported model."""
-    if args.use_vllm or args.use_transformers_continuous_batching:
+    """Why TRL has to do the sampling."""
+    if args.use_vllm:
+        return _VLLM
+    if args.use_transformers_continuous_batching:
         return "another generation engine is configured"
     if unknown := unsupported_settings(generation_settings):
         return f"generation setting {unknown[0]!r} is not supported"
     return None
 
 
-def _why_no_packing(config: Any, args: Any) -> str | None:
-    """Why TRL has to compute the log-probabilities, given a supported model."""
+def _why_every_token_counts(config: Any, args: Any) -> str | None:
+    """Why the loss needs a pass over each token of each episode."""
     coefficient = args.router_aux_loss_coef
     if coefficient is None:
         coefficient = getattr(config, "router_aux_loss_coef", 0.0)

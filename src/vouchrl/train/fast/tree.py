@@ -61,16 +61,24 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def blocks(self, queries: Indices, span: int, whole_from: int) -> Iterator[Block]:
+    def blocks(self, queries: Indices, span: int, whole_from: int, alone_from: int) -> Iterator[Block]:
         """Cut the ascending `queries` into blocks that reach over about `span` nodes, which bounds the masked pairs.
 
         A branch whose sequence has `whole_from` tokens or more stays whole, so that its keys are gathered only once.
+        From `alone_from` tokens it shares no block with another, so all its blocks are chains.
         """
         group: list[tuple[Indices, Indices]] = []
         for start, path in self._branches:
             low, high = np.searchsorted(queries, [start, path[-1] + 1])
-            pieces = 1 if len(path) >= whole_from else -(-(high - low) // span)
-            for members in np.array_split(queries[low:high], pieces) if low < high else []:
+            if low == high:
+                continue
+            own = queries[low:high]
+            if len(path) >= alone_from:
+                yield from [_block(group)] if group else []
+                yield from (_block([(run, path)]) for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1))
+                group = []
+                continue
+            for members in np.array_split(own, 1 if len(path) >= whole_from else -(-len(own) // span)):
                 if group and members[-1] - group[0][0][0] >= span:
                     yield _block(group)
                     group = []

@@ -24,12 +24,16 @@ class Batch(TypedDict):
     num_items_in_batch: Tensor
     """How many tokens the loss covers in the whole generation batch, on all ranks."""
     sampling_per_token_logps: NotRequired[Tensor]
+    sampling_mask: NotRequired[Tensor]
+    """For each completion token, the candidates that it was drawn from, padded with -1."""
     old_per_token_logps: NotRequired[Tensor]
     ref_per_token_logps: NotRequired[Tensor]
     episodes: NotRequired[list[Episode]]
     sampled_at_step: NotRequired[Tensor]
     sampled_exactly: NotRequired[Tensor]
     """Whether the sampler guarantees the log-probabilities that the loss will compute."""
+    sampled_by_vllm: NotRequired[Tensor]
+    """Whether vLLM's log-probabilities should be those, to within its rounding."""
 
 
 class Padding:
@@ -55,7 +59,7 @@ class Padding:
 def batch_of(episodes: Sequence[Episode], padding: Padding, trained_tokens: int) -> Batch:
     """The tensors of episodes that have their advantages. `trained_tokens` counts their whole generation batch."""
     prompt_ids = padding([episode.prompt_ids for episode in episodes], padding.pad_id, "left")
-    return {
+    batch: Batch = {
         "prompt_ids": prompt_ids,
         "prompt_mask": padding([[1] * len(episode.prompt_ids) for episode in episodes], 0, "left"),
         "completion_ids": padding([episode.completion_ids for episode in episodes], padding.pad_id),
@@ -64,6 +68,16 @@ def batch_of(episodes: Sequence[Episode], padding: Padding, trained_tokens: int)
         "advantages": torch.tensor([episode.advantage for episode in episodes], device=prompt_ids.device),
         "num_items_in_batch": torch.tensor(trained_tokens, device=prompt_ids.device),
     }
+    if all(episode.supports for episode in episodes):
+        masks = [pad([torch.tensor(ids) for ids in episode.supports or []], -1) for episode in episodes]
+        batch["sampling_mask"] = padding(masks, -1)
+    return batch
+
+
+def tokens_of(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's prompt and completion as one, and their attention mask."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+    return ids, torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
 
 
 def loss_mask(batch: Batch) -> Tensor:

@@ -86,8 +86,8 @@ class Checks:
 
     def check_logprobs(self, batch: Batch, logps: Tensor, computed: Tensor, trainer: Any) -> None:
         """Compare the trainer's `logps` at the `computed` tokens with the sampler's, or count why that cannot be."""
-        sampled = loss_mask(batch)
-        if not batch.get("sampled_exactly", True):
+        sampled, is_engine = loss_mask(batch), bool(batch.get("sampled_by_vllm", False))
+        if not (is_engine or batch.get("sampled_exactly", True)):
             self._skip("another sampler, whose log-probabilities may be absent or truncated", sampled)
         elif int(batch["sampled_at_step"]) != trainer.state.global_step:
             self._skip("the weights have moved since sampling", sampled)
@@ -95,25 +95,35 @@ class Checks:
             self._skip("dropout is on", sampled)
         else:
             self._skip("no advantage, so no forward pass", sampled & ~computed)
-            self._compare(batch["episodes"], logps, computed, is_full_precision(trainer.model, trainer.args))
+            if (comparable := trainer.path_choice.comparable) != "all":
+                same = computed & batch["prompt_mask"].bool().all(1, keepdim=True) & (comparable == "unpadded")
+                self._skip("TRL's loss gives this model other log-probabilities than its own", computed & ~same)
+                computed = same
+            episodes = batch["episodes"]
+            if len(gaps := (logps.detach().float() - per_token([e.logprobs for e in episodes], logps)).abs()[computed]):
+                if is_engine:
+                    trainer.engine_watch.compare(gaps, batch, computed)
+                else:
+                    _require_small(gaps, episodes[0].batch, is_full_precision(trainer.model, trainer.args))
+                self.count(gaps)
 
-    def _compare(self, episodes: Sequence[Episode], logps: Tensor, where: Tensor, full_precision: bool) -> None:
-        gaps = (logps.detach().float() - per_token([e.logprobs for e in episodes], logps)).abs()[where]
-        if not len(gaps):
-            return
-        kind, gap = ("largest", gaps.max().item()) if full_precision else ("mean", gaps.mean().item())
-        tolerance = FULL_PRECISION_TOLERANCE if full_precision else LOW_PRECISION_TOLERANCE
-        if not gap <= tolerance:
-            raise CheckFailed(
-                f"the sampler and the trainer disagree on the log-probabilities of batch {episodes[0].batch}: "
-                f"the {kind} difference is {gap:.3g}, and the tolerance {tolerance}"
-            )
-        self.logprobs += len(gaps)
-        self.largest_logprob_gap = max(self.largest_logprob_gap, gaps.max().item())
+    def count(self, gaps: Tensor) -> None:
+        self.logprobs += int(gaps.isfinite().sum())
+        self.largest_logprob_gap = max(self.largest_logprob_gap, gaps.nan_to_num(0, 0).max().item())
 
     def _skip(self, reason: str, where: Tensor) -> None:
         if count := int(where.sum()):
             self.logprobs_not_checked[reason] = self.logprobs_not_checked.get(reason, 0) + count
+
+
+def _require_small(gaps: Tensor, batch: int, full_precision: bool) -> None:
+    kind, gap = ("largest", gaps.max().item()) if full_precision else ("mean", gaps.mean().item())
+    tolerance = FULL_PRECISION_TOLERANCE if full_precision else LOW_PRECISION_TOLERANCE
+    if not gap <= tolerance:
+        raise CheckFailed(
+            f"the sampler and the trainer disagree on the log-probabilities of batch {batch}: "
+            f"the {kind} difference is {gap:.3g}, and the tolerance {tolerance}"
+        )
 
 
 def dominant_answer(answers: Sequence[tuple[int, str]]) -> str | None:

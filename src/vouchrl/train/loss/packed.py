@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vouchrl.train.fast.attention import TreeAttention, model_inputs
+from vouchrl.train.fast.attention import model_inputs
+from vouchrl.train.fast.gather import Gather
 from vouchrl.train.fast.linear import training_forwards, using
 from vouchrl.train.fast.tree import Tree
+from vouchrl.train.fast.tree_attention import TreeAttention
 from vouchrl.train.loss.batch import Batch, loss_mask
 from vouchrl.train.loss.checks import per_token
 from vouchrl.train.trl import internals
@@ -30,13 +32,19 @@ def _cpu_shortcuts(backbone: Any, device: torch.device, targets: int) -> Iterato
 
 
 def packed_logps(
-    model: nn.Module, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor
+    model: nn.Module,
+    backbone: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    wanted: Tensor,
+    supports: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The log-probability and entropy at each `wanted` completion token, and zero elsewhere.
 
     `input_ids` and `attention_mask` are TRL's padded [rows, prompt + completion] batch, and `wanted` is
     [rows, completion]. `model` may be wrapped, has TRL's fused head and holds `backbone`. It is called exactly once,
     even when nothing is wanted: other ranks wait for its gradients, and AdamW skips a weight that has none.
+    With `supports`, which are TRL's sampling masks, each log-probability is normalised among its candidates.
     """
     ids, real = input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy()
     chosen = wanted.bool().cpu().numpy()
@@ -54,20 +62,22 @@ def packed_logps(
 
     tree = Tree(sequences)
     nodes = np.concatenate([path[place] for path, place in zip(tree.paths, places, strict=True)])
-    pairs, inverse = np.unique(np.stack([nodes, np.concatenate(labels)]), axis=1, return_inverse=True)
-    sources, targets = torch.from_numpy(pairs).to(input_ids.device)
+    pairs, device, options = np.stack([nodes, np.concatenate(labels)]), input_ids.device, {}
+    if supports is not None and count:  # rounding can give two samples of one context different candidates
+        inverse, options = np.arange(count), {"support_ids": supports[wanted.bool()][None]}
+    else:
+        pairs, inverse = np.unique(pairs, axis=1, return_inverse=True)
+    sources, picked = Gather(pairs[0], device), Gather(inverse.reshape(-1)[:count], device)
 
     def keep_sources(module: nn.Module, args: Any, output: Any) -> None:
-        output.last_hidden_state = output.last_hidden_state[:, sources.to(output.last_hidden_state.device)]
+        output.last_hidden_state = sources(output.last_hidden_state[0])[None]
 
-    device = input_ids.device
     inputs = model_inputs(tree.tokens, tree.positions, TreeAttention(tree, np.arange(len(tree)), device), device)
-    with backbone.register_forward_hook(keep_sources), _cpu_shortcuts(backbone, device, len(targets)):
-        output = model(**inputs, shift_labels=targets[None], fused_lm_head=True)
+    with backbone.register_forward_hook(keep_sources), _cpu_shortcuts(backbone, device, pairs.shape[1]):
+        output = model(**inputs, shift_labels=torch.from_numpy(pairs[1:]).to(device), fused_lm_head=True, **options)
 
     def spread(values: Tensor) -> Tensor:
-        picked = values[0, torch.from_numpy(inverse.reshape(-1)[:count]).to(values.device)]
-        return picked.new_zeros(chosen.shape).masked_scatter(wanted.bool().to(values.device), picked)
+        return values.new_zeros(chosen.shape).masked_scatter(wanted.bool().to(values.device), picked(values[0]))
 
     return spread(output.log_probs), None if output.entropy is None else spread(output.entropy)
 

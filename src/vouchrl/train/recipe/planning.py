@@ -19,10 +19,10 @@ from vouchrl.core.secrets import blanked
 from vouchrl.envs.data import TABLE_READER
 from vouchrl.evidence.canonical import plain
 from vouchrl.runs.layout import PLAN_FORMAT, checkpoint_steps
-from vouchrl.runs.plans import read_plan, table_reader
+from vouchrl.runs.plans import Plan, closes_turns_twice, read_plan, table_reader
 from vouchrl.train import ranks
 from vouchrl.train.fast.paths import FastPaths, turned_off
-from vouchrl.train.models import generation_settings, is_sharded
+from vouchrl.train.models import context_of, generation_settings, is_sharded
 from vouchrl.train.recipe.data_tasks import DataTasks
 from vouchrl.train.recipe.environment_trainer import environment_trainer
 from vouchrl.train.recipe.pretrained import Pretrained, find_model
@@ -32,8 +32,6 @@ from vouchrl.train.recipe.settings import grpo_config, lora_config
 from vouchrl.train.recipe.tasks import RecipeTasks
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.trl.trainer import GRPOTrainer
-
-_UNLIMITED_CONTEXT = 2**20
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +43,8 @@ class Setup:
     tasks: RecipeTasks
     args: Any
     lora: Any
+    earlier: Plan | None
+    """The plan of the run that is to go on."""
 
     def plan(self) -> dict[str, Any]:
         """The resolved settings, as JSON and without secrets."""
@@ -88,6 +88,11 @@ class Setup:
             trainer = environment_trainer(model, self.tasks.environment, self.tasks.context, args, **parts)
         except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
             raise InputError(f"TRL refuses these settings: {one_line(error)}") from error
+        rollouts = trainer.env_rollouts
+        assert rollouts is not None
+        rollouts.chat.closes_twice = self.earlier is not None and closes_turns_twice(self.earlier)
+        if trainer.engine and _follows_engine(self.earlier):  # only now is a server's own limit known
+            self.tasks.context = rollouts.context = min(rollouts.context, trainer.engine.context)
         trainer.args.model_init_kwargs = self.args.model_init_kwargs  # so that the plan has them
         trainer.run_tasks, trainer.adapter_source = self.tasks, self.model.adapter
         trainer.set_fast_paths(**self.recipe.fast_paths)
@@ -103,24 +108,29 @@ def prepared(
     count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)
     args, lora = grpo_config(recipe, str(out), count), lora_config(recipe)
     turned_off(recipe.fast_paths)  # a misspelt name is refused before anything is opened
-    reader = _table_reader(out if checkpoint is None else checkpoint.parent)
+    earlier = _earlier_plan(out if checkpoint is None else checkpoint.parent)
     with ExitStack() as stack:
         # One node may lack a file that the others have, and then all must stop.
-        setup = ranks.on_all_ranks(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, reader))
+        setup = ranks.on_all_ranks(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, earlier))
         setup.tasks.check(args.generation_batch_size // args.num_generations if training else 0)
         yield setup
 
 
-def _table_reader(run: Path) -> int:
-    """The version with which `run` began, if it has a checkpoint to go on from."""
+def _earlier_plan(run: Path) -> Plan | None:
+    """The plan of `run`, if it has a checkpoint to go on from."""
     with suppress(CheckFailed):
         if checkpoint_steps(run):
-            return table_reader(read_plan(run))
-    return TABLE_READER
+            return read_plan(run)
+    return None
+
+
+def _follows_engine(earlier: Plan | None) -> bool:
+    """A run that began before version 4 of the plan is bound to a context that ignores vLLM's limit."""
+    return earlier is None or earlier["format"] >= 4
 
 
 def _set_up(
-    recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack, reader: int
+    recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack, earlier: Plan | None
 ) -> Setup:
     revision = (args.model_init_kwargs or {}).get("revision")
     model = find_model(recipe.model, folder, revision, args.trust_remote_code)
@@ -131,13 +141,15 @@ def _set_up(
         lora.revision = revision
     if not is_deepspeed_zero3_enabled():  # it shards each model as it is built, which needs real weights
         _check_architecture(recipe.model, model, lora, args.trust_remote_code)
-    own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
+    is_colocated = args.use_vllm and args.vllm_mode == "colocate" and _follows_engine(earlier)
+    limits = [context_of(model.config), recipe.env.max_context, is_colocated and args.vllm_max_model_length]
+    reader = TABLE_READER if earlier is None else table_reader(earlier)
     chat = Chat(model.tokenizer, [], args.chat_template_kwargs or {})
-    given = (recipe.env, chat, min(recipe.env.max_context or own, own), folder, stack)
+    given = (recipe.env, chat, min(filter(None, limits)), folder, stack)
     tasks = DataTasks(*given, reader) if recipe.env.data is not None else ServerTasks(*given, gym_url)
     if tasks.environment.conversational and not model.tokenizer.chat_template:
         log.warning("the model has no chat template, so messages are written as 'role: text' lines")
-    return Setup(recipe, model, tasks, args, lora)
+    return Setup(recipe, model, tasks, args, lora, earlier)
 
 
 def _check_architecture(name: str, model: Pretrained, lora: Any, trust_remote_code: bool) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import typing
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
 from vouchrl.core.errors import InputError, nearest, one_line
-from vouchrl.train.compat import minor
+from vouchrl.core.extras import require_extra
+from vouchrl.train.compat import why_no_correction
 from vouchrl.train.recipe.schema import Recipe
 from vouchrl.train.trl.config_fields import unknown_settings
 from vouchrl.train.trl.internals import CHECKPOINTING
@@ -62,10 +62,10 @@ def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
     args = _build("grpo", GRPOConfig, values)
     if unknown := unknown_settings({name: getattr(args, name) for name in given}):
         raise InputError(f"grpo.{unknown[0]} is newer than this vouchrl, whose recipes might ignore it; use a script")
-    if args.use_vllm and args.vllm_importance_sampling_correction and minor(version("trl")) < (1, 20):
-        raise InputError(
-            "in a recipe, grpo.vllm_importance_sampling_correction needs trl 1.20; upgrade, or turn it off"
-        )
+    if args.use_vllm:
+        require_extra("vllm")
+    if why := why_no_correction(vars(args)):
+        raise InputError(f"in a recipe, grpo.{why}; upgrade, or turn it off")
     if "RANK" in os.environ and (launched := os.environ.get("WORLD_SIZE", "1")) != str(args.world_size):
         raise InputError(
             f"{launched} ranks were launched, but accelerate joins {args.world_size}; without a GPU, keep grpo.use_cpu"

@@ -23,7 +23,12 @@ _QUOTED = re.compile(rf"{_QUOTE}(\d+)x")
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, stop_ids: list[int], template_kwargs: dict[str, Any]) -> None:
+    """`closes_twice` is for the runs that `runs.plans.closes_turns_twice` names."""
+
+    def __init__(
+        self, tokenizer: Any, stop_ids: list[int], template_kwargs: dict[str, Any], closes_twice: bool = False
+    ) -> None:
+        self.closes_twice = closes_twice
         self.tokenizer, self.stop_ids, self._template_kwargs = tokenizer, stop_ids, template_kwargs
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._controls = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
@@ -65,6 +70,12 @@ class Chat:
         between = after_reply({**message, "content": _ANSWER}).partition(_ANSWER)[0]
         stops = [self.tokenizer.decode([token]) for token in self.stop_ids]
         place, stop = min(((between.index(s), s) for s in stops if s and s in between), default=(0, ""))
+        if turn_was_closed and not self.closes_twice and (closer := self._control.search(between)):
+            # A template may close a reply in the history with another token than the one that the model ends on.
+            last = self._render([{"role": "user", "content": "?"}, reply], is_open=False).partition(_REPLY)[2]
+            own = self._control.search(last)
+            if own and own[0] in stops and own[0] != closer[0] and own.start() == closer.start():
+                place, stop = closer.start(), closer[0]
         return self._encode(after_reply(self._quoted(message))[place + len(stop) * turn_was_closed :])
 
     def decode_reply(
@@ -74,7 +85,7 @@ class Chat:
             return {"role": "assistant", **parse_response(self.tokenizer, tokens, prefix=context, tools=tools)}
         return {"role": "assistant", "content": self.tokenizer.decode(tokens, skip_special_tokens=True)}
 
-    def _render(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
+    def _render(self, messages: list[Message], tools: list[Tool] | None = None, is_open: bool = True) -> str:
         template = None if self.tokenizer.chat_template else PLAIN_TEMPLATE
         try:
             return str(
@@ -82,7 +93,7 @@ class Chat:
                     messages,
                     tools=tools,
                     chat_template=template,
-                    add_generation_prompt=True,
+                    add_generation_prompt=is_open,
                     tokenize=False,
                     **self._template_kwargs,
                 )
@@ -90,7 +101,7 @@ class Chat:
         except TemplateError as error:
             if len(messages) > 1 and messages[0]["role"] == "system":  # some templates have no system role
                 first = {**messages[1], "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-                return self._render([first, *messages[2:]], tools)
+                return self._render([first, *messages[2:]], tools, is_open)
             raise InputError(f"the model's chat template refuses the messages: {one_line(error)}") from error
 
     def _quoted(self, message: Message) -> Message:

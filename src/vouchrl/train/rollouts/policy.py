@@ -1,12 +1,15 @@
 """The policy that environments talk to: it keeps an episode's messages, tokens and mask in step."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from vouchrl.core.episode import Episode, Message, Prompt, Tool
 from vouchrl.core.errors import InputError
 from vouchrl.core.seeds import derive_seed
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.samplers.protocol import Request, Sampler
+
+T = TypeVar("T")
 
 
 class ChatPolicy:
@@ -25,7 +28,7 @@ class ChatPolicy:
         if (prompt, tools) != (self._last_prompt[0], self._tools):  # a group's episodes come one after another
             self._last_prompt, self._tools = (prompt, self._chat.encode_prompt(prompt, tools)), tools
         episode.prompt, episode.prompt_ids = prompt, list(self._last_prompt[1])
-        episode.logprobs, episode.entropies = [], []
+        episode.logprobs, episode.entropies, episode.supports = [], [], []
         if len(episode.prompt_ids) >= self._context:
             raise InputError(
                 f"the prompt of task {episode.task} has {len(episode.prompt_ids)} tokens, "
@@ -45,6 +48,7 @@ class ChatPolicy:
             episode.mask += [1] * len(sample.tokens)
             episode.logprobs = _extended(episode.logprobs, sample.logprobs)
             episode.entropies = _extended(episode.entropies, sample.entropies)
+            episode.supports = _extended(episode.supports, sample.supports)
 
     def observe(self, episode: Episode, message: Message) -> bool:
         tokens = self._chat.encode_answer(message, episode.completion_ids[-1] in self._chat.stop_ids)
@@ -55,9 +59,10 @@ class ChatPolicy:
         episode.mask += [0] * len(tokens)
         episode.logprobs = _extended(episode.logprobs, [0.0] * len(tokens))
         episode.entropies = _extended(episode.entropies, [0.0] * len(tokens))
+        episode.supports = _extended(episode.supports, [[token] for token in tokens])
         return True
 
 
-def _extended(values: list[float] | None, more: list[float]) -> list[float] | None:
-    """An episode has log-probabilities, or entropies, for all its tokens or for none of them."""
+def _extended(values: list[T] | None, more: list[T]) -> list[T] | None:
+    """An episode has log-probabilities, entropies or supports for all its tokens or for none of them."""
     return values + more if values is not None and more else None

@@ -1,14 +1,13 @@
 """From logits to tokens, by the settings that `generate` would have used."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper
 
-from vouchrl.core.errors import Fault
 from vouchrl.train.trl import internals
 
 _UNDERSTOOD = {
@@ -19,6 +18,7 @@ _IRRELEVANT = {
     *internals.CONFIG_ORIGIN, "bos_token_id", "cache_implementation", "disable_compile", "max_length",
     "output_attentions", "output_hidden_states", "pad_token_id", "transformers_version", "use_cache",
 }  # fmt: skip
+_WHOLE = 2**60
 
 
 def unsupported_settings(settings: Mapping[str, Any]) -> list[str]:
@@ -41,6 +41,7 @@ class Decoding:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     suppress_tokens: Sequence[int] = ()
+    _marks: dict[Any, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], loss_temperature: float) -> "Decoding":
@@ -54,59 +55,74 @@ class Decoding:
             **{name: settings[name] for name in same if settings.get(name) is not None},
         )
 
-    def choose(
-        self, logits: Tensor, draws: Sequence[float], histories: Sequence[list[int]], made: int
-    ) -> tuple[list[int], list[float], list[float]]:
+    def choose(self, logits: Tensor, marks: Tensor, seen: Tensor | None, made: int) -> tuple[Tensor, Tensor, Tensor]:
         """A token for each row, with its log-probability and the entropy before any truncation or penalty.
 
-        `draws` are uniform in [0, 1), and `made` is how many tokens each row has had this turn.
+        `marks` are uniform in (0, 1], and `made` is how many tokens each row has had this turn. Nothing here moves
+        between the host and the device.
         """
         logits = logits.float()
         logprobs = (logits if self.loss_temperature == 1 else logits / self.loss_temperature).log_softmax(-1)
         probs = logprobs.exp()
         entropies = -(probs * logprobs).nansum(-1)
-        if logprobs[:, 0].isnan().any():
-            raise Fault("the model's logits are not finite: its weights have diverged, or its precision is too low")
-        scores = self._restrict(logits, histories, made)
+        scores = self._restrict(logits, seen, made)
         if self.greedy:
             tokens = (logits if scores is None else scores).argmax(-1, keepdim=True)
         else:
-            weights = probs if scores is None else scores.softmax(-1)
-            wide = torch.float32 if logits.device.type == "mps" else torch.float64
-            totals = weights.cumsum(-1, dtype=wide)
-            marks = (1 - torch.tensor(draws, dtype=torch.float64)).to(wide).to(logits.device)
-            # The first total that reaches a mark in (0, 1] always belongs to a token with weight.
-            tokens = torch.searchsorted(totals, marks[:, None] * totals[:, -1:])
-        return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist(), entropies.tolist()
+            totals = _running_totals(probs if scores is None else scores.softmax(-1))
+            # The first total that reaches a mark above 0 always belongs to a token with weight.
+            goals = torch.minimum((marks[:, None] * totals[:, -1:]).long().clamp(min=1), totals[:, -1:])
+            tokens = torch.searchsorted(totals, goals).clamp(max=logits.shape[1] - 1)
+        return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0], entropies
 
-    def _restrict(self, logits: Tensor, histories: Sequence[list[int]], made: int) -> Tensor | None:
+    def _restrict(self, logits: Tensor, seen: Tensor | None, made: int) -> Tensor | None:
         """The scores to sample from, in `generate`'s order of steps, or None if they are the loss's distribution."""
         is_banning = self.suppress_tokens or (self.stop_ids and made < self.min_new_tokens)
         is_scaled = self.repetition_penalty != 1 or self.temperature != self.loss_temperature
         if not (is_banning or is_scaled or self.truncates):
             return None
-        return self.truncated(self.scores(logits, histories, [made] * len(logits)))
+        return self.truncated(self.scores(logits, seen, made))
 
-    def scores(self, logits: Tensor, histories: Iterable[list[int]], made: Sequence[int]) -> Tensor:
-        """`logits` after the temperature, the penalty and the bans. Each row has its own history and count."""
-        scores = logits / (self.temperature or 1)  # greedy decoding may have 0
-        if self.repetition_penalty != 1:
-            for row, history in zip(scores, histories, strict=True):
-                seen = row[history]
-                row[history] = torch.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
-        scores[:, list(self.suppress_tokens)] = -torch.inf
-        if early := [[row] for row, count in enumerate(made) if count < self.min_new_tokens]:
-            scores[early, list(self.stop_ids)] = -torch.inf
+    def seen(self, histories: Iterable[list[int]], logits: Tensor) -> Tensor | None:
+        """Which tokens each row's history has, if the repetition penalty needs to know."""
+        if self.repetition_penalty == 1:
+            return None
+        seen = torch.zeros(logits.shape, dtype=torch.bool)
+        for row, history in zip(seen, histories, strict=True):
+            row[history] = True
+        return seen.to(logits.device)
+
+    def scores(self, logits: Tensor, seen: Tensor | None, made: int | Tensor) -> Tensor:
+        """`logits` after the temperature, the penalty and the bans. `made` is one count, or a column of them."""
+        scores, penalty = logits / (self.temperature or 1), self.repetition_penalty  # greedy decoding may have 0
+        if seen is not None:
+            scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+        if self.suppress_tokens:
+            scores.masked_fill_(self._marked(self.suppress_tokens, logits), -torch.inf)
+        if self.min_new_tokens:
+            scores.masked_fill_(self._marked(self.stop_ids, logits) & (made < self.min_new_tokens), -torch.inf)
         return scores
+
+    def _marked(self, tokens: Collection[int], logits: Tensor) -> Tensor:
+        if (name := (frozenset(tokens), logits.device)) not in self._marks:
+            listed = torch.tensor(list(tokens), dtype=torch.long)
+            self._marks[name] = torch.isin(torch.arange(logits.shape[1]), listed).to(logits.device)
+        return self._marks[name]
 
     @property
     def truncates(self) -> bool:
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
     def truncated(self, scores: Tensor) -> Tensor:
-        warpers = [TopKLogitsWarper(self.top_k)] if self.top_k > 0 else []
-        warpers += [TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
-        warpers += [MinPLogitsWarper(self.min_p)] if self.min_p > 0 else []
-        for warper in warpers:
-            scores = warper(None, scores)
-        return scores
+        scores = TopKLogitsWarper(self.top_k)(None, scores) if self.top_k > 0 else scores
+        if self.top_p < 1:  # transformers' own rule, whose float sum has no fixed order on CUDA
+            ascending, order = scores.sort()
+            is_cut = _running_totals(ascending.softmax(-1)) <= int((1 - self.top_p) * _WHOLE)
+            is_cut[:, -1].fill_(False)
+            scores = scores.masked_fill(is_cut.scatter(1, order, is_cut), -torch.inf)
+        return MinPLogitsWarper(self.min_p)(None, scores) if self.min_p > 0 else scores
+
+
+def _running_totals(probabilities: Tensor) -> Tensor:
+    """Cumulative sums in units of 1 / `_WHOLE`. Integers add up to the same in any order, and so on any device."""
+    return (probabilities * float(_WHOLE)).long().cumsum_(-1)

@@ -22,7 +22,8 @@ class Lockstep(Sampler):
             samples = self._sampler.sample([Request(context, seed, longest) for context, seed, _ in requests])
         except Exception as error:
             raise ranks.OutOfStep(f"generation failed: {described(error)}") from error
-        return [Sample(s.tokens[: r.limit], s.logprobs[: r.limit]) for s, r in zip(samples, requests, strict=True)]
+        pairs = zip(samples, requests, strict=True)
+        return [Sample(*(part[: request.limit] for part in vars(sample).values())) for sample, request in pairs]
 
     def run(self, play: Callable[[Sampler], None]) -> None:
         """Call `play` with this sampler. Whether it ends or fails, keep sampling for as long as another rank does."""

@@ -14,11 +14,13 @@ class Request(NamedTuple):
 
 @dataclass
 class Sample:
-    """Sampled tokens. `logprobs` and `entropies` have an entry for each token, or are empty if the sampler has none."""
+    """Sampled tokens. The other lists have an entry for each token, or are empty if the sampler has none."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
+    supports: list[list[int]] = field(default_factory=list)
+    """The candidates that each token was drawn from, among which its log-probability is normalised."""
 
 
 class Sampler(Protocol):

@@ -14,7 +14,7 @@ from vouchrl.evidence.canonical import plain
 from vouchrl.grading.keywords import as_completion
 from vouchrl.train import ranks
 from vouchrl.train.loss.advantages import advantages_of, weighted_sum
-from vouchrl.train.loss.batch import Batch, Padding, batch_of
+from vouchrl.train.loss.batch import Batch, Padding, batch_of, tokens_of
 
 
 def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -> tuple[Batch, bool]:
@@ -37,6 +37,7 @@ def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -
     batch = batch_of(episodes, padding, sum(ranks.all_gather(padding.trained_tokens(episodes))))
     if not is_exact and all(episode.logprobs for episode in episodes):  # for TRL's corrections for vLLM
         batch["sampling_per_token_logps"] = padding([episode.logprobs for episode in episodes])
+    trainer.path_choice.qualify_loss(batch)
     batch.update(logps_when_sampled(trainer, batch))
     _log_lengths(trainer, episodes, padding)
     _log_scores(trainer, scores, spread)
@@ -46,10 +47,9 @@ def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -
 
 def logps_of(trainer: Any, model: Any, batch: Batch) -> Any:
     """`model`'s log-probability of each completion token."""
-    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
-    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
     width, size = batch["completion_ids"].shape[1], trainer.args.per_device_train_batch_size
-    return trainer._get_per_token_logps_and_entropies(model, ids, mask, width, size)[0]
+    masks = batch.get("sampling_mask")
+    return trainer._get_per_token_logps_and_entropies(model, *tokens_of(batch), width, size, sampling_mask=masks)[0]
 
 
 @torch.no_grad()

@@ -62,11 +62,20 @@ def attention_name(config: Any) -> Any:
     return config._attn_implementation
 
 
+def has_sdpa(kind: Any) -> bool:
+    return bool(kind._supports_sdpa)
+
+
 def with_attention(config: Any, name: str) -> Any:
     """A copy of `config` that names another attention function, and leaves its nested configurations alone."""
     changed = copy.copy(config)
     changed._attn_implementation_internal = name
     return changed
+
+
+def naming_attention(config: Any, name: str) -> contextlib.AbstractContextManager[None]:
+    """Within the block, `config` names another attention function, and so another way to make masks."""
+    return patched(config, _attn_implementation_internal=name)
 
 
 def hub_commit(config: Any) -> Any:

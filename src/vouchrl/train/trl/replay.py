@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ CONTROLLER = ("entropy_coef", "_last_world_entropy")
 """The fields that TRL's loss carries from step to step."""
 
 _STOCK_TILE = 1024
+_OF_VLLM = re.compile(r"use_vllm$|vllm_importance_sampling_")
 
 
 def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any:
@@ -46,12 +48,17 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
         processing_class=AutoTokenizer.from_pretrained(start, trust_remote_code=False),
         peft_config=run_weights.adapter_config(start) if is_new_adapter else None,
     )
-    own.set_fast_paths(**{name: plan["fast_paths"][name]["on"] for name in ("packed_loss", "skipping")})
+    own.path_choice.keep_to({name: plan["fast_paths"][name] for name in ("packed_loss", "skipping")})
+    own.set_fast_paths()
+    # TRL's loss reads these from the trainer, and `args` would have it start an engine.
+    for name in filter(_OF_VLLM.match, settings.keys() & dir(own)):
+        setattr(own, name, settings[name])
     if plan["lora"] is not None and (changed := run_weights.configured(plan, own.model.config)):
         raise ValueError(f"the run loaded its base model with another {changed[0]}")
     if is_new_adapter:
         run_weights.require_same_base(plan, own.model)
-        load_weights(own, start)
+    for name in own.model.peft_config if plan["lora"] is not None else ():
+        run_weights.match_adapter(own.model, start if name == "default" else start / name, name)
     if plan["lora"] is None:
         run_weights.restore_padding(plan, own.model, base)
     if own.ref_model and tensors_digest(own.ref_model.named_parameters()) != plan["bound"]["model.reference"]:
@@ -61,9 +68,8 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
     own.model = own.accelerator.prepare(own.model).train()
     own.create_optimizer()
     weights = dict(own.model.named_parameters())
-    if not all(
-        torch.equal(one, weights[n.replace(".ref.", ".default.")]) for n, one in weights.items() if ".ref." in n
-    ):
+    pairs = [(one, weights[name.replace(".ref.", ".default.")]) for name, one in weights.items() if ".ref." in name]
+    if not all(torch.equal(reference.to(first.dtype), first) for reference, first in pairs):
         raise ValueError("the reference adapter was not the starting adapter")
     return own
 

@@ -1,6 +1,7 @@
 """A script's batch. TRL drives it, with its own tools and rollout function, and this records it on episodes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,27 +17,37 @@ from vouchrl.train import ranks
 from vouchrl.train.loss.checks import check_episode
 from vouchrl.train.samplers.protocol import Request, Sample, Sampler
 from vouchrl.train.trl.internals import patched
-from vouchrl.train.trl.samplers import as_floats
+from vouchrl.train.trl.vllm import VllmSampler, as_floats
 
 
 @dataclass
 class ScriptRollout:
     episodes: list[Episode]
-    sampler: Sampler | None
-    """None where TRL samples by itself, and once generation is over."""
+    new_sampler: Callable[[list[Request]], Sampler | None] | None
+    """Given the first turn's requests. Where either is None, TRL samples by itself."""
+    sampler: Sampler | None = None
+    is_exact: bool = False
     turns: list[list[Sample]] = field(default_factory=list)
 
-    def sample_turn(self, sampler: Sampler, contexts: list[list[int]], limits: list[int]) -> Any:
-        """Returns what TRL's `_generate_single_turn` does."""
+    def sample_turn(self, contexts: list[list[int]], limits: list[int], images: Any) -> Any:
+        """Returns what TRL's `_generate_single_turn` does, or None if it has to be called."""
         # TRL's tool loop does not say which episodes a later turn is for, so those are seeded by their place in it.
         seeds = [derive_seed(episode.seed, len(self.turns)) for episode in self.episodes]
-        self.turns.append(samples := sampler.sample(list(map(Request, contexts, seeds, limits))))
-        return [list(sample.tokens) for sample in samples], [list(sample.logprobs) for sample in samples], None
+        requests = list(map(Request, contexts, seeds, limits))
+        if self.new_sampler is not None:
+            self.sampler, self.new_sampler = self.new_sampler(requests), None
+        if (sampler := self.sampler) is None:
+            return None
+        samples = sampler.sample(requests, images) if isinstance(sampler, VllmSampler) else sampler.sample(requests)
+        self.turns.append(samples)
+        self.is_exact, masks = sampler.is_exact, [list(sample.supports) for sample in samples]
+        tokens, logprobs = [list(s.tokens) for s in samples], [list(s.logprobs) for s in samples]
+        return tokens, logprobs, masks if all(masks) else None
 
     def record_generation(self, prompts: list[Any], output: tuple[Any, ...]) -> None:
         """Fill in the episodes from what TRL's `_generate` returned, and check them."""
-        self.sampler = None  # this frees its cache before the forward passes that follow
-        prompt_ids, completion_ids, masks, completions, logprobs = output[:5]
+        self.sampler = self.new_sampler = None  # this frees its cache before the forward passes that follow
+        prompt_ids, completion_ids, masks, completions, logprobs, supports = output[:6]
         parts = {"prompts": prompt_ids, "completions": completion_ids, "masks": masks, "logprobs": logprobs}
         for name, part in parts.items():
             if part is not None and len(part) != len(prompts):
@@ -48,7 +59,8 @@ class ScriptRollout:
             said = completions[row]
             episode.messages = [{"role": "assistant", "content": said}] if isinstance(said, str) else said
             episode.logprobs = None if logprobs is None else as_floats(logprobs[row])
-            episode.entropies = self.turns[0][row].entropies if len(self.turns) == 1 else None
+            episode.entropies = (self.turns[0][row].entropies or None) if len(self.turns) == 1 else None
+            episode.supports = None if supports is None else [list(map(int, ids)) for ids in supports[row]]
             check_episode(episode)
 
     def record_scores(self, calculate: Any, names: list[str], rows: list[dict[str, Any]], *args: Any) -> Tensor:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,29 +26,34 @@ from vouchrl.grading.keywords import trainer_state
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.layout import checkpoint_name
+from vouchrl.runs.plans import read_plan
 from vouchrl.train import checkpoint_weights, ranks
 from vouchrl.train.digests import trained_digest
-from vouchrl.train.fast import attention
+from vouchrl.train.fast.choice import PathChoice
 from vouchrl.train.fast.paths import FastPaths, turned_off
 from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
 from vouchrl.train.loss.checks import Checks, CollapseWatch
-from vouchrl.train.loss.packed import fill_in_skipped, packed_logps
-from vouchrl.train.models import bare, generation_settings, is_sharded
+from vouchrl.train.loss.packed import fill_in_skipped
+from vouchrl.train.models import bare, context_of, generation_settings, is_sharded
+from vouchrl.train.quantised import keep_layout
 from vouchrl.train.rollouts.episodes import Rollouts, new_episodes
 from vouchrl.train.samplers.decoding import Decoding
-from vouchrl.train.samplers.prefix import PrefixSampler
-from vouchrl.train.samplers.protocol import Sampler
+from vouchrl.train.samplers.deferred import Deferred
+from vouchrl.train.samplers.protocol import Request, Sampler
 from vouchrl.train.sampling_changes import SamplingChanges
 from vouchrl.train.saved_state import SavedState
 from vouchrl.train.script_tasks import ScriptTasks
 from vouchrl.train.session import Resume, Session
 from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.callback import SessionCallback
+from vouchrl.train.trl.engine_watch import EngineWatch
 from vouchrl.train.trl.environment_batch import environment_batch
-from vouchrl.train.trl.internals import generate_is_replaced, patched
+from vouchrl.train.trl.fast_logps import fast_logps
+from vouchrl.train.trl.internals import patched
 from vouchrl.train.trl.last_step import seal_last_step
-from vouchrl.train.trl.samplers import TransformersSampler, VllmSampler
+from vouchrl.train.trl.samplers import TransformersSampler
 from vouchrl.train.trl.script_rollout import ScriptRollout, guarded_scores
+from vouchrl.train.trl.vllm import Engine, VllmSampler
 from vouchrl.train.wandb_runs import wandb_run_ids
 
 log = logging.getLogger(__name__)
@@ -90,7 +95,6 @@ class GRPOTrainer(trl.GRPOTrainer):
     env_rollouts: Rollouts | None = None
     run_tasks: TaskSource = ScriptTasks()
     fast_paths: FastPaths
-    fast_paths_off: Mapping[str, str] = {}
     optimizer: Any
     lr_scheduler: Any
     _buffered_inputs: Any
@@ -110,6 +114,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._evaluation_batches, self._epoch_start = 0, (0, 0)
         self.loss_temperature = self.args.temperature  # TRL has built it into the model's head
         self._session_callback, self._has_trained = SessionCallback(self), False
+        for model in filter(None, [self.model, self.ref_model]):
+            keep_layout(model)
+        self.engine = Engine(self.vllm_generation) if self.use_vllm else None
+        self.engine_watch, self.path_choice = EngineWatch(self), PathChoice(self)
         self._choose_fast_paths()
 
     functools.update_wrapper(__init__, trl.GRPOTrainer.__init__, assigned=())  # so that it shows TRL's signature
@@ -149,6 +157,8 @@ class GRPOTrainer(trl.GRPOTrainer):
             batch, is_exact = self._script_batch(episodes, inputs)
         batch["episodes"], batch["sampled_exactly"] = episodes, torch.tensor(is_exact)
         batch["sampled_at_step"] = torch.tensor(self.state.global_step)
+        if self.engine is not None:
+            self.engine_watch.add(batch)
         if "old_per_token_logps" in batch:
             self.checks.check_logprobs(batch, batch["old_per_token_logps"], loss_mask(batch), self)
         if self.model.training:
@@ -184,15 +194,20 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.micro_batches.append(inputs.get("episodes", []))
 
     def _script_batch(self, episodes: list[Episode], rows: list[dict[str, Any]]) -> tuple[Batch, bool]:
-        rollout = ScriptRollout(episodes, self.new_sampler() if self.uses_own_sampler else None)
+        # Our own samplers take no images, which a tool may return too.
+        has_images = self._is_vlm and (self.tools or any(row.get("image") or row.get("images") for row in rows))
+        is_ours = self.rollout_func is None and (self.use_vllm or not has_images)
+        rollout = ScriptRollout(episodes, self._sampler_for if is_ours else None)
         # Wrapped on the instance, so that it sees the scores after any subclass has shaped them.
         names = distinct_names(self.reward_func_names)
         record = functools.partial(rollout.record_scores, self._calculate_rewards, names)
         with patched(self, _rollout=rollout, _calculate_rewards=record):
             batch: Batch = super()._generate_and_score_completions(rows)
-        if rollout.turns:
+        if rollout.is_exact:
             batch.pop("sampling_per_token_logps", None)  # stock has none, and the off-policy mask would use them
-        return batch, bool(rollout.turns)
+        if "pixel_values" not in batch:
+            self.path_choice.qualify_loss(batch)
+        return batch, rollout.is_exact
 
     def _generate(self, prompts: list[Any]) -> Any:
         output = super()._generate(prompts)
@@ -200,12 +215,16 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._rollout.record_generation(prompts, output)
         return output
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
-        if self._rollout is None or self._rollout.sampler is None:
-            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
-        most, context = self.generation_config.max_new_tokens, self.model.config.max_position_embeddings
-        limits = [most or context - len(ids) for ids in prompt_ids]
-        return self._rollout.sample_turn(self._rollout.sampler, prompt_ids, limits)
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
+        turn = None
+        if self._rollout is not None:
+            if self.engine is None:
+                most = self.generation_config.max_new_tokens
+            else:
+                most = self.engine.generation.generation_kwargs.get("max_tokens", self.max_completion_length)
+            limits = [most or context_of(self.model.config) - len(ids) for ids in prompt_ids]
+            turn = self._rollout.sample_turn(prompt_ids, limits, images)
+        return turn or super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         return guarded_scores(self, super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
@@ -221,20 +240,19 @@ class GRPOTrainer(trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **extras: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        inputs, aux_loss = self._loss_inputs, None
+        inputs, paths, aux_loss = self._loss_inputs, self.fast_paths, None
         wanted = attention_mask[:, -logits_to_keep:].bool() if inputs is None else loss_mask(inputs)
-        if not self.fast_paths.packed_loss.enabled or compute_aux_loss or any(v is not None for v in extras.values()):
+        is_skipping = inputs is not None and paths.skipping.enabled
+        has_images = any(value is not None for name, value in extras.items() if name != "sampling_mask")
+        if compute_aux_loss or has_images or not (paths.packed_loss.enabled or is_skipping):
             given = (model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss)
             logps, entropies, aux_loss = super()._get_per_token_logps_and_entropies(*given, **extras)
         else:
-            if inputs is not None and self.fast_paths.skipping.enabled:
+            if inputs is not None and is_skipping:
                 wanted = wanted & (inputs["advantages"].reshape(len(wanted), -1) != 0).any(1, keepdim=True)
-            backbone, rows = bare(self.accelerator.unwrap_model(model)).base_model, batch_size or len(input_ids)
-            with self.accelerator.autocast():
-                chunks = zip(input_ids.split(rows), attention_mask.split(rows), wanted.split(rows), strict=True)
-                parts = [packed_logps(model, backbone, *chunk) for chunk in chunks]
-            logps = torch.cat([part[0] for part in parts])
-            entropies = torch.cat([part[1] for part in parts if part[1] is not None]) if compute_entropy else None
+            rows = (input_ids, attention_mask, wanted, extras.get("sampling_mask"))
+            plain = super()._get_per_token_logps_and_entropies
+            logps, entropies = fast_logps(self, plain, model, rows, batch_size, compute_entropy)
             if inputs is not None and entropies is not None:
                 logps, entropies = fill_in_skipped(inputs, wanted, logps, entropies)
         if inputs is not None and "episodes" in inputs and "old_per_token_logps" not in inputs:
@@ -252,21 +270,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         """Turn fast paths off, or on again, as in `set_fast_paths(sampler=False)`. Call it before `train`."""
         if self.is_in_train:
             raise InputError("a run is bound to its fast paths, so set_fast_paths cannot be called during train()")
-        self.fast_paths_off = turned_off(dict.fromkeys(self.fast_paths_off, False) | switches)
+        self.path_choice.off = turned_off(dict.fromkeys(self.path_choice.off, False) | switches)
         self._choose_fast_paths()
 
     def _choose_fast_paths(self) -> None:
-        """This runs before each batch, since a callback may change the generation settings or wrap `generate`."""
-        off = {"sampler": "the model's `generate` is wrapped or replaced"} if generate_is_replaced(self.model) else {}
-        adapter, before = getattr(self.model, "active_peft_config", None), vars(self).get("fast_paths")
-        off |= self.fast_paths_off
-        paths = FastPaths.of(self.model.config, self.args, adapter, self.merged_generation_config(), off)
-        if paths != before and (paths.sampler.enabled or paths.packed_loss.enabled):
-            for model in filter(None, [self.model, self.ref_model]):
-                attention.install(model)
-        if (notice := paths.notice()) and notice != (before and before.notice()) and ranks.rank() == 0:
-            log.warning(notice)
-        self.fast_paths = paths
+        self.fast_paths = self.path_choice.choose()
 
     @property
     def uses_own_sampler(self) -> bool:
@@ -277,10 +285,19 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def new_sampler(self, greedy: bool = False) -> Sampler:
         """A sampler for the weights as they are now."""
+        if self.path_choice.is_due("sampler"):
+            return Deferred(lambda requests: self._sampler_for(requests, greedy) or TransformersSampler(self, greedy))
+        return self._sampler_for([], greedy) or TransformersSampler(self, greedy)
+
+    def _sampler_for(self, requests: Sequence[Request], greedy: bool = False) -> Sampler | None:
+        """None where transformers has to sample."""
+        if self.engine is not None:
+            return VllmSampler(self, self.engine.greedy() if greedy else {})
+        self.path_choice.qualify_sampler(requests)
         if not self.fast_paths.sampler.enabled:
-            return (VllmSampler if self.use_vllm else TransformersSampler)(self, greedy)
+            return None
         settings = self.merged_generation_config() | ({"do_sample": False} if greedy else {})
-        return PrefixSampler(bare(self.model), Decoding.from_settings(settings, self.loss_temperature))
+        return self.path_choice.sampler(bare(self.model), Decoding.from_settings(settings, self.loss_temperature))
 
     def state_for_graders(self) -> SimpleNamespace:
         """The trainer's state as plain data."""
@@ -319,6 +336,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             checkpoint = stack.enter_context(session.opened(self, resume_from_checkpoint, extend))
             if checkpoint is None:
                 self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
+            elif (plan := read_plan(session.folder))["format"] < 4 and not plan["fast_paths"]["packed_loss"]["on"]:
+                self.path_choice.keep_to(plan["fast_paths"])  # it began when only listed models had fast paths
+                self._choose_fast_paths()
             try:
                 self.run_tasks.start(self, resumed=checkpoint is not None)
                 sealed_files = as_sealed(checkpoint) if checkpoint else contextlib.nullcontext()
@@ -338,7 +358,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return output
 
     def _prepare_launch(self) -> None:
-        self.args.ignore_data_skip = False
+        self.args.ignore_data_skip, self._last_loaded_step = False, -1  # vLLM may hold another run's weights
         if not self._has_trained:
             self._was_given_optimizer = self.optimizer is not None or self.lr_scheduler is not None
         elif not self._was_given_optimizer:
@@ -430,6 +450,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         def save(staged: Path) -> None:
             with patched(self, _staging=staged.parent), patched(self.args, push_to_hub=False):
                 super(GRPOTrainer, self)._save_checkpoint(model, trial)
+            if is_sharded(self.args) and ranks.rank() == 0:
+                checkpoint_weights.add_settings(self.model, self.processing_class, staged)
             self.grpo_state().save(staged, self.ref_model if self.args.sync_ref_model else None, is_sharded(self.args))
 
         if self._has_trained and not self.run_session.is_sealed(self.state.global_step):
@@ -450,8 +472,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.sampling_changes.write(saved.sampling)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._last_loaded_step = -1
         if is_sharded(self.args) or not checkpoint_weights.load_converted(self.model, Path(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            with checkpoint_weights.keeping_types(self.model):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
         if not is_sharded(self.args) and len(getattr(self.model, "peft_config", ())) > 1:
             checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
 
@@ -459,7 +483,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._session_callback.last = None
         best = Path(self.state.best_model_checkpoint)
         with as_sealed(best) as sealed, patched(self.state, best_model_checkpoint=str(sealed)):
-            super()._load_best_model()
+            with checkpoint_weights.keeping_types(self.model):
+                super()._load_best_model()
+            self._last_loaded_step = -1
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

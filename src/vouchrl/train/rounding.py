@@ -1,7 +1,7 @@
 """Measuring what rounding can do: the same computation again, with every linear layer's output rounded otherwise."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,22 +10,45 @@ from torch import Tensor, nn
 from vouchrl.runs.plans import Plan
 
 MARGIN = 4.0
-"""How many times the measured rounding a difference must be, to count as forgery."""
+"""How many times the measured rounding a difference must be, to count as a fault."""
 
 # The relative error of a layer's output. In 16 bits it is the last rounding's. In 32 the order of a long sum adds more.
 _ERRORS = {"float32": 2.0**-20, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-9}
 
 
+def _formats(model: Any) -> set[str]:
+    kinds = {weight.dtype for weight in model.parameters()}
+    kinds |= {getattr(module, "compute_dtype", None) for module in model.modules()}  # that of a quantised layer
+    return {str(kind).removeprefix("torch.") for kind in kinds} & _ERRORS.keys()
+
+
+def coarsest_format(model: Any) -> str:
+    """The coarsest format in which `model` would compute here and now."""
+    names, device = _formats(model), next(model.parameters()).device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        names.add(str(torch.get_autocast_dtype(device)).removeprefix("torch."))
+    if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        names.add("tf32")
+    return max(names or ["float32"], key=_ERRORS.__getitem__)
+
+
 def precision_of(model: Any, plan: Plan) -> str:
     """The coarsest format in which the run computed: that of its weights, or of the autocast that replay uses too."""
-    names = {str(weight.dtype).removeprefix("torch.") for weight in model.parameters()} & _ERRORS.keys()
     settings = {"bfloat16": "bf16", "float16": "fp16", "tf32": "tf32"}
-    names |= {name for name, setting in settings.items() if plan["grpo"][setting]}
+    names = _formats(model) | {name for name, setting in settings.items() if plan["grpo"][setting]}
     # On an accelerator a script can turn TF32 on for the whole process, which only this flag then says.
     is_routed = hasattr(model.config, "num_experts_per_tok")
     if plan["recorded"]["device"] != "cpu" and not (plan["model"]["full_precision"] or is_routed):
         names.add("tf32")
     return max(names or ["float32"], key=_ERRORS.__getitem__)
+
+
+def same_random_state() -> AbstractContextManager[None]:
+    """Undo the block's random draws, on the CPU and on this process's accelerator."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    own = [torch.accelerator.current_device_index()] if device else []
+    forked: AbstractContextManager[None] = torch.random.fork_rng(own, device_type=device.type if device else "cpu")
+    return forked
 
 
 @contextmanager

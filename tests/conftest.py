@@ -37,7 +37,7 @@ def pytest_configure(config):
         return
     paths = [Path(__file__).with_name("startup"), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
-    if not shutil.which("nvidia-smi"):  # CUDA does not survive a fork
+    if not shutil.which("nvidia-smi") and "TEST_VLLM_OTHER_PYTHON" not in os.environ:  # neither survives a fork
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         stack.enter_context(fork_server.serving())

@@ -106,6 +106,8 @@ def _shrunk_value(name, value, layers):
     if isinstance(value, list) and value and len(value) == layers:
         kinds = list(dict.fromkeys(value))
         return [_shrunk_value(name, kind, None) for kind in (kinds * LAYERS)[:LAYERS]]
+    if type(value) is float and any(word in name for word in ("drop", "jitter")):  # two runs could not be compared
+        return 0.0
     if type(value) is int and value > 1:
         return _SIZES.get(name, value)
     return value

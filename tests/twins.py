@@ -78,7 +78,10 @@ class Watch(TrainerCallback):
         self.on_optimizer_step(args, state, control, model)
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self.gradients.append(
+            torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+        )
 
     def on_optimizer_step(self, args, state, control, model, **_):
         self.weights.append(torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]))

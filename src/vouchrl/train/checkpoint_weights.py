@@ -29,12 +29,15 @@ def load_converted(model: Any, checkpoint: Path) -> bool:
 
 @contextlib.contextmanager
 def keeping_types(model: Any) -> Iterator[None]:
-    """PEFT widens a 16-bit adapter to float32 when it loads one. Narrowing it again loses nothing."""
-    kinds = {name: weight.dtype for name, weight in model.named_parameters()}
+    """PEFT replaces a 16-bit adapter's weights with float32 ones when it loads it. This puts the values back."""
+    kept = [(module, dict(module.named_parameters(recurse=False))) for module in model.modules()]
+    kinds = {weight: weight.dtype for weight in model.parameters()}
     yield
-    for name, weight in model.named_parameters():
-        if weight.dtype != kinds.get(name, weight.dtype):
-            weight.data = weight.data.to(kinds[name])
+    for module, weights in kept:
+        for name, weight in weights.items():
+            if (loaded := getattr(module, name)).dtype != kinds[weight]:
+                weight.data = loaded.data.to(kinds[weight])
+                setattr(module, name, weight)
 
 
 def load_default_adapter(model: Any, checkpoint: Path) -> None:

@@ -104,7 +104,7 @@ def describe(trainer: Any, tasks: TaskBinding, weights: str) -> Plan:
         "source": source,
         "adapter": trainer.adapter_source,
         "revision": revision,
-        "type": model.config.model_type,
+        "type": type(model.config).model_type,
         "files": files,
         "dtype": str(bare(model).dtype).removeprefix("torch."),
         "attention": internals.attention_name(model.config),

@@ -53,7 +53,9 @@ def same_random_state() -> AbstractContextManager[None]:
 
 @contextmanager
 def other_rounding(model: nn.Module, precision: str) -> Iterator[None]:
-    def disturb(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def disturb(module: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):  # a router may be a linear layer that returns its choices too
+            return output
         noise = torch.randn_like(output, dtype=torch.float32).mul_(_ERRORS[precision])
         return (output + output.detach() * noise).to(output.dtype)
 

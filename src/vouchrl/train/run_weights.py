@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    GenerationMixin,
+    PreTrainedModel,
 )
 
 from vouchrl.runs.plans import Plan
@@ -30,11 +32,9 @@ def loaded(plan: Plan, source: str | Path, **options: Any) -> Any:
     if quantisation := facts.get("quantisation"):
         options |= quantised.loading_options(quantisation)
     config = AutoConfig.from_pretrained(source, revision=options.get("revision"), trust_remote_code=False)
-    if not internals.has_sdpa(kind := model_class(plan, config)):
+    if not internals.has_sdpa(model_class(plan, config)):
         options["attn_implementation"] = "eager"
-    if kind.config_class is not type(config):  # the text part of a model that takes images too
-        kind = AutoModelForCausalLM
-    model = kind.from_pretrained(source, **options)
+    model = (_named_class(plan, config) or AutoModelForCausalLM).from_pretrained(source, **options)
     quantised.keep_layout(model)
     if quantisation and quantisation["dtype"] != facts["dtype"]:  # as `prepare_model_for_kbit_training` widens it
         for weight in model.parameters():
@@ -43,16 +43,17 @@ def loaded(plan: Plan, source: str | Path, **options: Any) -> Any:
     return model
 
 
+def _named_class(plan: Plan, config: Any) -> Any:
+    """The class that TRL loads. None if the script loaded another, such as the text part of one that takes images."""
+    named: Any = getattr(transformers, next(iter(config.architectures or [""])), None)
+    is_model = isinstance(named, type) and issubclass(named, PreTrainedModel) and issubclass(named, GenerationMixin)
+    return named if is_model and named.config_class.model_type == plan["model"]["type"] else None
+
+
 def model_class(plan: Plan, config: Any) -> Any:
-    """A model that takes images too is trained whole, unless the script loaded its text part alone."""
-    is_whole = config.model_type == plan["model"]["type"] and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if is_whole and (kind := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]).__name__ in (
-        config.architectures or ()
-    ):
-        return kind
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if (kind := _named_class(plan, config)) is None and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"transformers has no causal model of the type {config.model_type}")
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return kind or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def load_base(plan: Plan, source: str | None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
 
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 _OF_METADATA = re.compile(
@@ -39,7 +40,10 @@ def gathered(saved: Path) -> dict[str, Tensor]:
         entries = (reader := _Reader(saved)).read_metadata().state_dict_metadata
         sized = {name: entry for name, entry in entries.items() if hasattr(entry, "size")}
         state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in sized.items()}
-        dcp.load(state, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        try:
+            dcp.load(state, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        except CheckpointException as error:  # it is no `Exception`
+            raise error.failures[0][0] from None
         state = {name.removeprefix("model."): tensor for name, tensor in state.items()}  # accelerate's own key
     else:
         state = torch.load(saved, map_location="cpu", weights_only=True, mmap=True)

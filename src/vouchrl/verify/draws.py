@@ -17,9 +17,12 @@ from torch import Tensor
 from vouchrl.core.episode import Episode
 from vouchrl.core.seeds import derive_seed
 from vouchrl.runs.plans import Plan
+from vouchrl.train.fast.agreement import SamplerKind, plain_logprobs
 from vouchrl.train.rollouts.recorded import turns_of
 from vouchrl.train.rounding import MARGIN, other_rounding
 from vouchrl.train.samplers.decoding import Decoding
+from vouchrl.train.samplers.prefix import PrefixSampler
+from vouchrl.train.samplers.protocol import Request
 from vouchrl.verify.logits import Logits
 
 LOOSEST = 2.0
@@ -29,6 +32,7 @@ _LIKELIEST = 64
 _ROUTED_TRIALS = 12
 _WITNESSES = 4
 _MOST_WITNESSED = 4096
+_MOST_SAMPLED_AGAIN = 32
 _OF_VLLM = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_token_ids": "eos_token_id"}
 
 
@@ -79,8 +83,8 @@ class Fit:
 class Draws:
     """Checks episodes against one model. `tolerance` is what the rounding that has been measured so far allows."""
 
-    def __init__(self, logits: Logits, precision: str) -> None:
-        self.logits, self._precision, self.tolerance = logits, precision, 0.0
+    def __init__(self, logits: Logits, precision: str, sampler: SamplerKind | None) -> None:
+        self.logits, self._precision, self._sampler, self.tolerance = logits, precision, sampler, 0.0
 
     def fit(
         self, episodes: Sequence[Episode], decoding: Decoding, has_draws: bool = True, has_logprobs: bool = True
@@ -132,7 +136,24 @@ class Draws:
                     error = float((part.log_softmax(-1).gather(-1, top.indices) - top.values).abs().max())
                     self.tolerance = max(self.tolerance, MARGIN * error * scale, 1e-5)
             if fit.errors.max() <= self.tolerance:
-                break
+                return
+        if self._sampler not in (None, PrefixSampler):
+            self.tolerance = max(self.tolerance, MARGIN * self._error_of_decoding(episodes, decoding) * scale)
+
+    def _error_of_decoding(self, episodes: Sequence[Episode], decoding: Decoding) -> float:
+        """A model's own cache may compute otherwise than its whole pass does. Sample again, to see by how much."""
+        assert self._sampler is not None
+        turns = [(e, turn, places) for e in episodes for turn, places in enumerate(turns_of(e))][:_MOST_SAMPLED_AGAIN]
+        requests = [
+            Request(e.prompt_ids + e.completion_ids[: places.start], derive_seed(e.seed, turn), len(places))
+            for e, turn, places in turns
+        ]
+        model, error = self.logits.model, 0.0
+        for request, sample in zip(requests, self._sampler(model, decoding).sample(requests), strict=True):
+            with torch.no_grad():
+                plain = plain_logprobs(model, request.context, sample.tokens, decoding.loss_temperature).cpu()
+            error = max(error, float((plain - torch.tensor(sample.logprobs)).abs().max()))
+        return error
 
 
 def _sampled_tokens(episodes: Sequence[Episode]) -> Iterator[tuple[int, int, int, float]]:

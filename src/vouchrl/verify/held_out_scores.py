@@ -81,7 +81,7 @@ class ScoreCheck:
             rows = self._generate_again(name, step, logits, decoding, kind)
         else:
             precision = "bfloat16" if plan["grpo"]["use_vllm"] else precision_of(model, plan)
-            self._check_tokens(name, rows, Draws(logits, precision), decoding)
+            self._check_tokens(name, rows, Draws(logits, precision, None if isinstance(kind, str) else kind), decoding)
             self._check_rewards(name, step, rows)
         if key := differing_figure(self._scores[name], model_figures(rows, plan["env"]["rewards"])):
             self._claim.problem(f"the {key} of the score {name!r} is not the model's")

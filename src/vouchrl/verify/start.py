@@ -183,7 +183,7 @@ class StartCheck:
         is_precise &= "quantisation" not in facts
         may_differ = plan["grpo"]["tf32"]  # on a CPU the setting does nothing
         wrong = {
-            "model.type": facts["type"] != config.model_type,
+            "model.type": facts["type"] not in (config.model_type, type(config).model_type),
             "model.full_precision": facts["full_precision"] != is_precise and not may_differ,
             "model.stop_tokens": self._chat.tokenizer.eos_token_id not in plan["bound"]["model.stop_tokens"],
             "model.frozen": plan["lora"] is None and frozen_digest(model) != plan["bound"]["model.frozen"],

@@ -21,7 +21,6 @@ from vouchrl.train.loss.checks import per_token
 from vouchrl.train.loss.engine_gap import EngineGap, has_loss_distribution
 from vouchrl.train.rounding import MARGIN, other_rounding, precision_of
 from vouchrl.train.samplers.decoding import Decoding
-from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.trl.environment_batch import logps_of, logps_when_sampled
 from vouchrl.train.trl.replay import accumulate_gradient, as_stock, replay_trainer
 from vouchrl.verify.draws import Draws, Fit, end_fault, generation_settings
@@ -63,8 +62,9 @@ class Stepper:
         trainer, stops = self.trainer, plan["bound"]["model.stop_tokens"]
         self._padding = Padding(trainer.args, trainer.processing_class.pad_token_id, stops)
         self.state, self.precision = TrainingState(trainer), precision_of(trainer.model, plan)
-        has_tree = trainer.fast_paths.sampler.enabled and trainer.path_choice.sampler is PrefixSampler
-        self.draws = Draws(Logits(trainer.model, has_tree, trainer.args.per_device_train_batch_size), self.precision)
+        choice, rows = trainer.path_choice, trainer.args.per_device_train_batch_size
+        kind = choice.sampler if trainer.fast_paths.sampler.enabled else None
+        self.draws = Draws(Logits(trainer.model, choice.has_tree_sampler, rows), self.precision, kind)
         self._engine_gap = EngineGap(is_sharded=False)
         self.sampled: dict[str, _Sampled] = {}
         self.stock_gaps: list[tuple[float, float]] = []

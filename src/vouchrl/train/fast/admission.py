@@ -1,6 +1,7 @@
 """Which tier of each fast path a model gets. It is decided by checks on a few made-up tokens, and by no list."""
 
 import functools
+import logging
 import random
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from vouchrl.train.fast.agreement import (
     SamplerKind,
     checked,
     mean_gap,
+    packed_gradient_gap,
     packing_gap,
     plain_logprobs,
     plain_loss_logps,
@@ -27,6 +29,8 @@ from vouchrl.train.samplers.protocol import Request
 Comparable = Literal["all", "unpadded", "none"]
 
 _SAME_HEAD = 2e-4
+
+log = logging.getLogger(__name__)
 
 
 class Admission:
@@ -71,7 +75,8 @@ class Admission:
 
     @functools.cached_property
     def why_no_packing(self) -> str | None:
-        return self.why_no_tree or packing_gap(self._model, self._rows)
+        given = (self._model, self._rows)
+        return self.why_no_tree or packing_gap(*given) or packed_gradient_gap(*given)
 
     @functools.cached_property
     def why_no_skipping(self) -> str | None:
@@ -88,7 +93,9 @@ class Admission:
 
         if not differs(self._model, slice(1)):
             return "all"
-        return "none" if differs(self._model, slice(1, 2)) else "unpadded"
+        if reason := differs(self._model, slice(1, 2)):
+            log.warning("TRL's loss does not use this model's own log-probabilities, in stock TRL either: %s", reason)
+        return "none" if reason else "unpadded"
 
 
 def first_agreeing(model: Any, first: SamplerKind | None, requests: Sequence[Request]) -> SamplerKind | str:

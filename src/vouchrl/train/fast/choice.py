@@ -12,6 +12,7 @@ from vouchrl.train.fast.paths import FastPaths
 from vouchrl.train.fast.qualified import device_name, is_qualified
 from vouchrl.train.loss.batch import Batch, tokens_of
 from vouchrl.train.models import is_sharded
+from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.samplers.protocol import Request
 from vouchrl.train.trl.internals import generate_is_replaced
 
@@ -67,6 +68,10 @@ class PathChoice:
     def sampler(self) -> SamplerKind:
         assert callable(self._sampler)
         return self._sampler
+
+    @property
+    def has_tree_sampler(self) -> bool:
+        return self._sampler is PrefixSampler
 
     @property
     def comparable(self) -> Comparable:

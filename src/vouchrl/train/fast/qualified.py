@@ -19,8 +19,8 @@ def device_name(device: torch.device) -> str:
     return str(named(device)) if named else device.type
 
 
-def _mark(model: Any, args: Any, path: str) -> Path:
-    """Other versions, precisions, families and attention functions use other kernels, so each has its own mark."""
+def mark_of(model: Any, args: Any, path: str) -> Path:
+    """The file that says so. Other versions, precisions, families and attention functions use other kernels."""
     config = model.config.get_text_config()
     stack = [device_name(args.device), *map(version, ("torch", "transformers", "trl", "vouchrl"))]
     kernels = [coarsest_format(model), args.bf16, args.fp16, config.model_type, attention_name(config)]
@@ -29,12 +29,12 @@ def _mark(model: Any, args: Any, path: str) -> Path:
 
 def is_qualified(model: Any, args: Any, path: str) -> bool:
     """The tests qualify the CPU, and `vouchrl doctor --train` any other device."""
-    return args.device.type == "cpu" or _mark(model, args, path).exists()
+    return args.device.type == "cpu" or mark_of(model, args, path).exists()
 
 
-def set_qualified(model: Any, args: Any, path: str, agrees: bool) -> None:
+def set_qualified(mark: Path, agrees: bool) -> None:
     with contextlib.suppress(OSError):
         if agrees:
-            write_atomically(_mark(model, args, path), b"")
+            write_atomically(mark, b"")
         else:
-            _mark(model, args, path).unlink()
+            mark.unlink()

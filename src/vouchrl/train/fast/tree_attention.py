@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from vouchrl.train.fast.attention import Layer, additive, attend
 from vouchrl.train.fast.gather import Gather
@@ -129,6 +129,7 @@ def _padded(tokens: Tensor, before: int, after: int) -> Tensor:
 
 def _lower_right(queries: int, keys: int) -> Tensor:
     """torch's name for a causal mask that ends at the last key. Its flash and efficient kernels build none for it."""
-    bias = causal_lower_right(0, 0)  # given the sizes, its constructor would allocate a tensor of them
-    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    # Its own constructor allocates a tensor of these sizes, and raises within selective activation checkpointing.
+    bias = Tensor._make_subclass(CausalBias, torch.empty(0))
+    bias.variant, bias.seq_len_q, bias.seq_len_kv = CausalVariant.LOWER_RIGHT, queries, keys
     return bias

@@ -17,7 +17,7 @@ from vouchrl.train.models import dropout_is_on, is_full_precision
 FULL_PRECISION_TOLERANCE = 0.01
 """In float32, the limit on the largest difference between the sampler's and the trainer's log-probabilities."""
 LOW_PRECISION_TOLERANCE = 0.35
-"""With 16 bits or routed experts a few tokens differ widely, so this limit is on the mean difference."""
+"""With 16 bits, routed experts or a model's own decoding a few tokens differ widely, so this limit is on the mean."""
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,8 @@ class Checks:
                 if is_engine:
                     trainer.engine_watch.compare(gaps, batch, computed)
                 else:
-                    _require_small(gaps, episodes[0].batch, is_full_precision(trainer.model, trainer.args))
+                    is_precise = trainer.path_choice.has_tree_sampler and is_full_precision(trainer.model, trainer.args)
+                    _require_small(gaps, episodes[0].batch, is_precise)
                 self.count(gaps)
 
     def count(self, gaps: Tensor) -> None:

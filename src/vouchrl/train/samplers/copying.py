@@ -18,6 +18,8 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 class CopyingSampler(SteppingSampler):
     """Prefills each distinct context once, padded on the left, and copies its cache for each of its samples."""
 
+    _pads = True
+
     def __init__(self, model: Any, decoding: Decoding) -> None:
         super().__init__(model, decoding)
         self._takes = inspect.signature(type(model).forward).parameters
@@ -53,7 +55,8 @@ class CopyingSampler(SteppingSampler):
         return index
 
     def _forward(self, ids: Tensor) -> Tensor:
-        optional = {"attention_mask": self._mask, "position_ids": self._positions, "logits_to_keep": 1}
+        padding = {"attention_mask": self._mask, "position_ids": self._positions} if self._pads else {}
+        optional = {**padding, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._takes} | {self._keyword: self._cache}
         output = self._model(input_ids=ids, use_cache=True, **inputs)
         self._cache = next((part for part in output.values() if hasattr(part, "reorder_cache")), None)
@@ -65,6 +68,8 @@ class CopyingSampler(SteppingSampler):
 
 class UnpaddedSampler(CopyingSampler):
     """For a model whose outputs change with padding. Contexts of one length are sampled together."""
+
+    _pads = False
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         samples: dict[int, Sample] = {}

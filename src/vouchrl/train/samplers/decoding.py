@@ -15,8 +15,8 @@ _UNDERSTOOD = {
     "temperature", "top_k", "top_p",
 }  # fmt: skip
 _IRRELEVANT = {
-    *internals.CONFIG_ORIGIN, "bos_token_id", "cache_implementation", "disable_compile", "max_length",
-    "output_attentions", "output_hidden_states", "pad_token_id", "transformers_version", "use_cache",
+    *internals.CONFIG_ORIGIN, "bos_token_id", "cache_implementation", "decoder_start_token_id", "disable_compile",
+    "max_length", "output_attentions", "output_hidden_states", "pad_token_id", "transformers_version", "use_cache",
 }  # fmt: skip
 _WHOLE = 2**60
 

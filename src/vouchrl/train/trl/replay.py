@@ -65,7 +65,7 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
         raise ValueError("the reference model was not the starting model")
     if settings["gradient_checkpointing"]:
         getattr(own.model, f"{CHECKPOINTING}_enable")()
-    own.model = own.accelerator.prepare(own.model).train()
+    own.model = own.accelerator.prepare_model(own.model, evaluation_mode=True).train()  # autocast, and no DDP
     own.create_optimizer()
     weights = dict(own.model.named_parameters())
     pairs = [(one, weights[name.replace(".ref.", ".default.")]) for name, one in weights.items() if ".ref." in name]
@@ -82,7 +82,7 @@ def as_stock(trainer: GRPOTrainer) -> Iterator[Any]:
     """
     stock: Any = copy.copy(trainer)
     stock.__class__ = trl.GRPOTrainer
-    is_new = not is_checkpointing(trainer.model)
+    is_new = not is_checkpointing(trainer.model) and trainer.model.supports_gradient_checkpointing
     if is_new:
         getattr(trainer.model, f"{CHECKPOINTING}_enable")()
     try:

@@ -1,4 +1,4 @@
-"""What this install can do, what it lacks, and the command that adds it. It changes nothing, and calls out nowhere."""
+"""What this install can do, what it lacks, and the command that adds it. It changes nothing."""
 
 import os
 import shutil
@@ -8,7 +8,6 @@ from typing import Any
 
 from vouchrl.core.errors import VouchError
 from vouchrl.core.extras import EXTRAS, absent, install_command
-from vouchrl.core.version import VERSION
 from vouchrl.evidence import keys
 from vouchrl.lean.sandbox import Launcher
 from vouchrl.lean.toolchain import find_toolchain
@@ -80,5 +79,5 @@ def _key() -> Part:
         return _part(name, used_for, lacks=str(error), fix="mend that file, or name another in VOUCHRL_KEY")
 
 
-def doctor() -> dict[str, Any]:
-    return {"version": VERSION, "parts": [*_extras(), _lean(), *_programs(), _key()]}
+def parts() -> list[Part]:
+    return [*_extras(), _lean(), *_programs(), _key()]

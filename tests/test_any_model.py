@@ -29,7 +29,7 @@ MANUAL = (Path(__file__).parent.parent / "docs/models.md").read_text()
 LEFT_OUT = set(re.findall(r"`([\w-]+)`", MANUAL.partition("## The types that are left out")[2]))
 NEWEST = {
     "qwen3_5_text": "general", "qwen3_5": "general", "qwen3_next": "general", "lfm2": "general", "gpt_oss": "tree",
-    "gemma4_text": "tree",
+    "gemma4_text": "general",
 }  # fmt: skip
 # Each was once admitted wrongly, left out needlessly, or not replayed.
 HARD = ["hunyuan_v1_dense", "mamba", "opt", "jetmoe", "zamba2", "gpt2", "gemma3"]

@@ -43,11 +43,12 @@ def precision_of(model: Any, plan: Plan) -> str:
     return max(names or ["float32"], key=_ERRORS.__getitem__)
 
 
-def same_random_state() -> AbstractContextManager[None]:
-    """Undo the block's random draws, on the CPU and on this process's accelerator."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    own = [torch.accelerator.current_device_index()] if device else []
-    forked: AbstractContextManager[None] = torch.random.fork_rng(own, device_type=device.type if device else "cpu")
+def same_random_state(model: nn.Module) -> AbstractContextManager[None]:
+    """Undo the block's random draws, on the CPU and on the devices that hold `model`."""
+    devices = list({weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")})
+    forked: AbstractContextManager[None] = torch.random.fork_rng(
+        devices, device_type=devices[0].type if devices else "cpu"
+    )
     return forked
 
 

@@ -75,8 +75,10 @@ class Admission:
 
     @functools.cached_property
     def why_no_packing(self) -> str | None:
-        given = (self._model, self._rows)
-        return self.why_no_tree or packing_gap(*given) or packed_gradient_gap(*given)
+        if self.why_no_tree:
+            return self.why_no_tree
+        reason = packing_gap(self._model, self._rows) or packed_gradient_gap(self._model, self._rows)
+        return reason and f"the packed loss does not fit the model: {reason}"
 
     @functools.cached_property
     def why_no_skipping(self) -> str | None:

@@ -56,7 +56,7 @@ def checked(check: Callable[..., str | None]) -> Callable[..., str | None]:
     @functools.wraps(check)
     def run(model: Any, *args: Any) -> str | None:
         weights = [(weight, weight.data) for weight in model.parameters()]
-        with same_random_state(), evaluating(model), torch.no_grad():
+        with same_random_state(model), evaluating(model), torch.no_grad():
             try:
                 return check(model, *args)
             except Exception as error:  # a model or a kernel that does not fit may raise anything

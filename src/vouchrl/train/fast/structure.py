@@ -20,7 +20,10 @@ def why_no_tree(model: Any, tokens: list[int]) -> str | None:
     if name not in ("eager", "sdpa") and not attention.is_flash(name):
         return f"the model was loaded with the attention {name!r}"
     attention.install(model)
-    layers, gradient = _without_mixing(model, tokens)
+    try:
+        layers, gradient = _without_mixing(model, tokens)
+    except (AttributeError, KeyError, TypeError):  # it has used a mask's rule as a tensor, or dropped our keyword
+        return "the model does not leave its masks and its attention to transformers' attention functions"
     middle = len(tokens) // 2
     if not layers or gradient[:middle].any() or gradient[middle + 1 :].any():
         return "the model's tokens meet outside the attention layers that transformers can replace"

@@ -53,7 +53,7 @@ class EngineGap:
         if math.isnan(gap := float(gaps.nanmean())):
             raise CheckFailed(f"vLLM or the trainer has no finite log-probability for {where}")
         if gap > self.tolerance and self._can_measure:
-            with same_random_state(), torch.no_grad():
+            with same_random_state(model), torch.no_grad():
                 own = compute()
                 with other_rounding(model, "bfloat16"):  # the coarsest that vLLM computes in, unless it is quantised
                     self.tolerance = max(self.tolerance, MARGIN * float((compute() - own).abs().mean()))

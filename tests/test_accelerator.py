@@ -123,7 +123,7 @@ def test_the_packed_gradient_is_the_plain_one_and_no_sum_races(family, sizes, mo
     monkeypatch.setattr(tree_attention, "_ACCELERATOR_BLOCKS", sizes)
     monkeypatch.setattr(tree_attention, "_PIECE", 128)
     pairs, plain, model = ragged(random.Random(1), 2, 3, 400, 300), load(family), load(family, remote=True)
-    pairs += [pairs[0], (pairs[0][0], pairs[0][1][:9] + [7, 7])]
+    pairs += [pairs[0], (pairs[0][0], [*pairs[0][1][:9], 7, 7])]
     expected = gradient(plain, plain_loss_logps(plain, rows_of(pairs)))
     with second_device.running() as log:
         found = gradient(model, packed_logps(model, model.base_model, *rows_of(pairs, DEVICE))[0])

@@ -38,7 +38,9 @@ def narrow_adapter():
 
 WAYS = {
     "nf4": lambda: {"model": quantised(), "adapter": BLANK, "bf16": True},
-    "nf4-with-biases-and-kl": lambda: {"model": quantised("starcoder2", torch.float32), "adapter": BLANK, "bf16": True, "beta": 0.1},
+    "nf4-with-biases-and-kl": lambda: {
+        "model": quantised("starcoder2", torch.float32), "adapter": BLANK, "bf16": True, "beta": 0.1,
+    },
     "nf4-in-float32": lambda: {"model": quantised(dtype=torch.float32, compute=torch.float32), "adapter": BLANK},
     "nf4-prepared-by-peft": lambda: {
         "model": get_peft_model(prepare_model_for_kbit_training(quantised(), False), twins.lora(**BLANK)),

@@ -13,6 +13,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 from recipes import vouchrl
 
@@ -20,6 +21,7 @@ from vouchrl import GRPOTrainer, InputError
 from vouchrl.cli import app
 from vouchrl.envs import shipped
 from vouchrl.train import recipe
+from vouchrl.train.saved_state import SavedState
 
 HERE = Path(__file__).parent
 PINNED = json.loads((HERE / "interface.json").read_text())
@@ -108,7 +110,7 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
     assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
 
 
-@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3"])
+@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4"])
 def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
     with tarfile.open(HERE / f"stored/{archive}.tar.xz") as opened:
@@ -122,9 +124,21 @@ def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     for run, reward in [("script-run", "script.py:score"), ("recipe-run", "rewards.py:varied")]:
         assert vouchrl("verify", run, "--regrade", "--reward", reward, "--replay", "all", "--model", "model")[0] == 0
         code, result, _ = vouchrl("verify", run, "--full", "--reward", reward, "--model", "model")
-        assert code == (3 if run == "script-run" and archive != "formats-3" else 0), result["claims"]  # for its data
+        assert code == (3 if run == "script-run" and archive < "formats-3" else 0), result["claims"]  # for its data
     Path("rewards.py").write_text(Path("rewards.py").read_text().replace("97", "13"))
     assert "reward.varied is different" in vouchrl("train", "recipe.toml", "--out", "recipe-run")[1]["error"]
+
+
+def test_stored_runs_of_qlora_and_of_vllm_with_masks_verify():
+    """The second stopped within a batch, so its saved state has masks too. Verifying it needs no vLLM."""
+    with tarfile.open(HERE / "stored/formats-4.tar.xz") as opened:
+        opened.extractall(filter="data")
+    assert vouchrl("train", "qlora.toml", "--out", "qlora-run", "--no-audit")[1]["step"] == 3
+    [batch] = SavedState.load(Path("vllm-run/checkpoint-1"), None, torch.device("cpu")).buffered
+    assert batch["sampling_mask"].shape[2] >= 5 and all(episode.supports for episode in batch["episodes"])
+    for run in ("qlora-run", "vllm-run"):
+        code, result, _ = vouchrl("verify", run, "--full", "--model", "wide-model")
+        assert code == 0 or (run == "vllm-run" and "needs trl 1.20" in result["undecided"][0]), result
 
 
 def test_a_stored_run_whose_temperature_changed_resumes_at_that_temperature():

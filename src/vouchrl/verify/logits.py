@@ -43,7 +43,7 @@ class Logits:
     @torch.no_grad()
     def _calls_base_model(self) -> bool:
         """`_head` relies on that, and a few families go past their base model to its decoder."""
-        calls = []
+        calls = list[None]()
         with self.model.base_model.register_forward_hook(lambda *_: calls.append(None)):
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.model.device), use_cache=False)
         return bool(calls)

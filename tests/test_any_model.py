@@ -13,9 +13,19 @@ import sealed
 import tiny
 import torch
 import twins
-from transformers import AutoModelForCausalLM
+from datasets import Dataset
+from PIL import Image
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    CLIPImageProcessorPil,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+)
 from trl import chat_template_utils
 
+from vouchrl import GRPOTrainer
 from vouchrl.train.fast import choice, tree_attention
 from vouchrl.train.fast.admission import Admission
 from vouchrl.train.rollouts.chat import Chat
@@ -112,6 +122,25 @@ def test_the_checks_leave_no_trace():
     assert Admission(model).sampler is CopyingSampler
     assert torch.equal(state, torch.get_rng_state()) and all(module.training for module in model.modules())
     assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_a_model_that_takes_images_is_sampled_by_trl_when_a_prompt_has_one(has_image):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = "{% for m in messages %}{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endfor %}"
+    pixels = CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    processor = LlavaProcessor(pixels, tokenizer, 4, "default", template, num_additional_image_tokens=1)
+    eye = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    text = AutoConfig.from_pretrained(tiny.folder(vocab_size=len(tokenizer)))
+    model = LlavaForConditionalGeneration(LlavaConfig(vision_config=eye, text_config=text, image_token_id=259))
+    Image.new("RGB", (8, 8), "red").save("red.png")
+    parts = [{"type": "image", "image": "red.png"}] * has_image + [{"type": "text", "text": "what is it?"}]
+    data, looks = Dataset.from_list([{"prompt": [{"role": "user", "content": parts}]}] * 3), []
+    trainer = GRPOTrainer(model, sealed.varied, twins.config(max_completion_length=3), data, processing_class=processor)
+    model.model.vision_tower.register_forward_hook(lambda *_: looks.append(torch.is_grad_enabled()))
+    trainer.train()
+    assert looks == [False, True] * has_image and bool(trainer.checks.logprobs) != has_image
 
 
 @pytest.fixture

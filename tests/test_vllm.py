@@ -19,6 +19,7 @@ import torch
 import trl
 import twins
 from safetensors.torch import save_file
+from transformers import TrainerCallback
 from trl.generation import vllm_generation
 from trl.generation.vllm_client import VLLMClient
 
@@ -139,14 +140,44 @@ def test_a_step_without_signal_is_compared_too():
     assert trainer.checks.logprobs == 32 and METRIC in trainer.state.log_history[0]
 
 
-def test_log_probabilities_that_are_not_the_models_fail_replay():
+def test_answers_of_one_token_stop_no_honest_run():
+    for seed in range(6):
+        settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_completion_length": 1}
+        script(f"run-{seed}", seed=seed, max_steps=4, bf16=True, save_strategy="no", **settings).train()
+        assert len(rows_of(f"run-{seed}")) == 16
+
+
+def test_a_change_of_the_engines_temperature_is_recorded_and_restored():
+    class Cooling(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.vllm_generation.temperature = 0.6
+
+    (trainer := script()).add_callback(Cooling())
+    trainer.train(stop_after_step=2)
+    script().train()
+    lines = map(json.loads, Path("run/ledger/steps.jsonl").read_text().splitlines())
+    assert [line.get("sampling") for line in lines] == [None, *[{"vllm.temperature": 0.6}] * 2]
+    assert verify("run", replay="all")["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_masks_that_the_settings_do_not_give_fail(top_k, masks):
+    script(top_k=top_k, max_steps=1).train()
+    sealed.forge(
+        Path("run"), lambda step, _: step.episodes[0].update(supports=[[t] for t in step.episodes[0]["completion_ids"]])
+    )
+    assert "sampling masks that vLLM does not give" in verify("run")["problems"][0]
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_log_probabilities_that_are_not_the_models_fail_replay(version):
     script().train()
 
     def reweigh(step, plan):
         for row in step.episodes:
             row["logprobs"] = [value - 1 for value in row["logprobs"]]
 
-    sealed.forge(Path("run"), reweigh)
+    sealed.forge(Path("run"), reweigh, plan=lambda plan: plan.update(format=version))
     assert "vLLM and the trainer disagree" in " ".join(verify("run", replay="all")["problems"])
 
 
@@ -194,10 +225,11 @@ def test_a_long_episode_ends_at_the_engines_context(gym):
 @pytest.mark.parametrize("size", [2, 1], ids=["tensor-parallel", "two-engines"])
 def test_two_ranks(gym, size):
     path = recipe(f'url = "{gym}"\nactions = "text"\neval_episodes = 3')
-    twins.on_two_ranks(Path(__file__).with_name("vllm_ranks.py"), path, size)
+    twins.on_two_ranks(Path(__file__).with_name("vllm_ranks.py"), path, size, model())
     assert sealed.outcome("resumed") == sealed.outcome("unbroken")
     assert all(logged[METRIC] < 0.1 for logged in recipes.history("unbroken/checkpoint-2"))
     assert len({tuple(row["completion_ids"]) for row in rows_of("unbroken")}) == 8
+    assert {(row["sample"] < 2, 0 in row["mask"]) for row in rows_of("tools")} == {(True, True), (False, False)}
     assert_verifies("resumed", gym_url=gym)
 
 

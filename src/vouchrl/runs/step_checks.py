@@ -142,10 +142,20 @@ def _place_faults(rows: list[Row], plan: Plan, step: int) -> Iterator[tuple[str,
             type(t) is not int for t in (*row["prompt_ids"], *row["completion_ids"])
         ):
             yield "text", f"episode {row['id']} has a token or a mask that no sampler gives"
-        if (supports := row.get("supports")) is not None:
-            fits = settings["use_vllm"] and len(supports) == len(row["completion_ids"])
-            if not fits or not all(token in ids for token, ids in zip(row["completion_ids"], supports, strict=True)):
-                yield "text", f"episode {row['id']} has a sampling mask that no sampler gives"
+        if "supports" in row and not _may_be_masks(row, settings):
+            yield "text", f"episode {row['id']} has sampling masks that vLLM does not give under the plan's settings"
+
+
+def _may_be_masks(row: Row, settings: dict[str, Any]) -> bool:
+    """TRL asks for masks only where it corrects for a cut. Under `top_k` alone, each has that many candidates."""
+    has_other_cut = settings["top_p"] < 1 or settings["min_p"] or settings["generation_kwargs"]
+    has_other_cut = has_other_cut or settings["vllm_structured_outputs_regex"]
+    is_asked = settings["use_vllm"] and settings["vllm_importance_sampling_correction"]
+    if not (is_asked and (has_other_cut or settings["top_k"] > 0)) or len(row["supports"]) != len(row["mask"]):
+        return False
+    least = 1 if has_other_cut else settings["top_k"]
+    tokens = zip(row["completion_ids"], row["mask"], row["supports"], strict=False)
+    return all(token in ids and len(set(ids)) >= least * is_sampled for token, is_sampled, ids in tokens)
 
 
 def reward_fault(row: Row, plan: Plan) -> str | None:

@@ -75,7 +75,9 @@ class Stepper:
         """A twin is a second replay under `other_rounding`, which the caller has turned on."""
         batches = [list(map(recorded_episode, rows)) for rows in step.batches()]
         new = [episode for batch in batches for episode in self._add_batch(batch, step.own_sampler(self._plan))]
-        engine_fault = None if is_twin else next(filter(None, map(self._engine_fault, batches)), None)
+        engine_fault = (
+            None if is_twin or "sampling" in step.line else next(filter(None, map(self._engine_fault, batches)), None)
+        )
         micro_batches = [[self.sampled[name] for name in names] for names in step.line["micro_batches"]]
         if against_stock and self.trainer.fast_paths.packed_loss.enabled:
             self._hold_to_stock(micro_batches)
@@ -109,8 +111,10 @@ class Stepper:
     def _engine_fault(self, episodes: list[Episode]) -> str | None:
         """vLLM's log-probabilities weigh each update, so they have to be the model's."""
         grpo, trainer = self._plan["grpo"], self.trainer
-        if not grpo["use_vllm"] or "rollout_func" in self._plan["bound"] or self._plan["format"] < 4:
+        if not grpo["use_vllm"] or "rollout_func" in self._plan["bound"]:
             return None
+        if self._plan["format"] < 4 and not grpo["vllm_importance_sampling_correction"]:
+            return None  # such a run never compared them, and they weighed nothing
         batch = batch_of(episodes, self._padding, 0)
         if not has_loss_distribution(grpo, "sampling_mask" in batch) or trainer.path_choice.comparable != "all":
             return None

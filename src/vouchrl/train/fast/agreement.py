@@ -111,10 +111,12 @@ def skipping_gap(model: Any, rows: Rows) -> str | None:
 def packed_gradient_gap(model: Any, rows: Rows) -> str | None:
     """Compare the gradients of the first trained weights, which the backward pass reaches through every layer."""
     weights, room = [], _MOST_WEIGHTS
-    for weight in model.parameters():
+    for weight in bare(model).get_decoder().parameters():  # text does not reach a vision tower
         if weight.requires_grad and weight.numel() <= room:
             weights.append(weight)
             room -= weight.numel()
+    if not weights:
+        return None
 
     def gradient(logps: Callable[[Any, Rows], Tensor]) -> Tensor:
         with torch.enable_grad():

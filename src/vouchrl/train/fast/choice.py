@@ -106,7 +106,7 @@ class PathChoice:
         if "packed_loss" in self._checked or not self._trainer.fast_paths.packed_loss.enabled:
             return
         reason = None
-        if self.is_due("packed_loss"):
+        if self.is_due("packed_loss") and "pixel_values" not in batch:
             rows = Rows(*tokens_of(batch), batch["completion_mask"].bool())
             rows = rows.select(slice(min(_CHECKED_ROWS, self._trainer.args.per_device_train_batch_size)))
             if rows.wanted.any():

@@ -16,6 +16,7 @@ LEAST_TOLERANCE = 0.05
 """A mean difference that passes without a measurement."""
 SHARDED_TOLERANCE = 0.35
 """One rank cannot make a pass over sharded weights by itself, so there nothing is measured."""
+_MEASURED_TOKENS, _MOST_TRIALS = 64, 8
 
 # vLLM's sampling parameters that leave a token's log-probability alone, and those whose effect a sampling mask gives.
 _NEUTRAL = {"detokenize", "ignore_eos", "include_stop_str_in_output", "max_tokens", "seed", "stop", "stop_token_ids"}
@@ -43,23 +44,26 @@ def logprobs_within(model: Any, context: list[int], sample: Sample) -> Tensor:
 
 
 class EngineGap:
-    """`tolerance` is the largest mean difference that the rounding measured so far explains."""
-
     def __init__(self, is_sharded: bool) -> None:
-        self._can_measure, self.tolerance = not is_sharded, SHARDED_TOLERANCE if is_sharded else LEAST_TOLERANCE
+        self._can_measure, self._least = not is_sharded, SHARDED_TOLERANCE if is_sharded else LEAST_TOLERANCE
+        self._rounding = 0.0  # the mean difference that other rounding made, when that was last measured
+
+    def _tolerance(self, tokens: int) -> float:
+        """The mean of a few tokens varies more."""
+        return max(self._least, MARGIN * self._rounding) * (1 + 2 / math.sqrt(tokens))
 
     def check(self, gaps: Tensor, model: Any, compute: Callable[[], Tensor], where: str) -> float:
         """Returns the mean of `gaps`. `compute` gives the trainer's log-probabilities of the same tokens again."""
         if math.isnan(gap := float(gaps.nanmean())):
             raise CheckFailed(f"vLLM or the trainer has no finite log-probability for {where}")
-        if gap > self.tolerance and self._can_measure:
+        if gap > self._tolerance(len(gaps)) and self._can_measure:
             with same_random_state(model), torch.no_grad():
-                own = compute()
+                own, trials = compute(), min(-(-_MEASURED_TOKENS // len(gaps)), _MOST_TRIALS)
                 with other_rounding(model, "bfloat16"):  # the coarsest that vLLM computes in, unless it is quantised
-                    self.tolerance = max(self.tolerance, MARGIN * float((compute() - own).abs().mean()))
-        if gap > self.tolerance:
+                    self._rounding = sum(float((compute() - own).abs().mean()) for _ in range(trials)) / trials
+        if gap > (tolerance := self._tolerance(len(gaps))):
             raise CheckFailed(
                 f"vLLM and the trainer disagree on the log-probabilities of {where}: the mean difference is {gap:.3g}, "
-                f"and rounding explains {self.tolerance:.3g}; the engine may hold stale, quantised or other weights"
+                f"and rounding explains {tolerance:.3g}; the engine may hold stale, quantised or other weights"
             )
         return gap

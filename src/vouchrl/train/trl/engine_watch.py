@@ -27,6 +27,7 @@ class EngineWatch:
         """Mark a new batch for the comparison that the loss's pass makes, and probe the engine if none will be made."""
         trainer, engine = self._trainer, self._trainer.engine
         is_same = trainer.rollout_func is None and engine.is_processed and "pixel_values" not in batch
+        is_same = is_same and not trainer.sampling_changes.of_vllm()
         is_same = is_same and has_loss_distribution(vars(trainer.args), engine.has_masks)
         batch["sampled_by_vllm"] = torch.tensor(is_same)
         has_signal = bool((loss_mask(batch) & (batch["advantages"].reshape(len(batch["episodes"]), -1) != 0)).any())

@@ -23,8 +23,8 @@ from vouchrl.train.trl.vllm import VllmSampler, as_floats
 @dataclass
 class ScriptRollout:
     episodes: list[Episode]
-    new_sampler: Callable[[list[Request]], Sampler | None] | None
-    """Given the first turn's requests. Where either is None, TRL samples by itself."""
+    new_sampler: Callable[..., Sampler | None] | None
+    """Given the first turn's requests, and whether they have images. Where either is None, TRL samples by itself."""
     sampler: Sampler | None = None
     is_exact: bool = False
     turns: list[list[Sample]] = field(default_factory=list)
@@ -35,7 +35,7 @@ class ScriptRollout:
         seeds = [derive_seed(episode.seed, len(self.turns)) for episode in self.episodes]
         requests = list(map(Request, contexts, seeds, limits))
         if self.new_sampler is not None:
-            self.sampler, self.new_sampler = self.new_sampler(requests), None
+            self.sampler, self.new_sampler = self.new_sampler(requests, has_images=any(images or ())), None
         if (sampler := self.sampler) is None:
             return None
         samples = sampler.sample(requests, images) if isinstance(sampler, VllmSampler) else sampler.sample(requests)

@@ -194,10 +194,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.micro_batches.append(inputs.get("episodes", []))
 
     def _script_batch(self, episodes: list[Episode], rows: list[dict[str, Any]]) -> tuple[Batch, bool]:
-        # Our own samplers take no images, which a tool may return too.
-        has_images = self._is_vlm and (self.tools or any(row.get("image") or row.get("images") for row in rows))
-        is_ours = self.rollout_func is None and (self.use_vllm or not has_images)
-        rollout = ScriptRollout(episodes, self._sampler_for if is_ours else None)
+        rollout = ScriptRollout(episodes, self._sampler_for if self.rollout_func is None else None)
         # Wrapped on the instance, so that it sees the scores after any subclass has shaped them.
         names = distinct_names(self.reward_func_names)
         record = functools.partial(rollout.record_scores, self._calculate_rewards, names)
@@ -205,12 +202,14 @@ class GRPOTrainer(trl.GRPOTrainer):
             batch: Batch = super()._generate_and_score_completions(rows)
         if rollout.is_exact:
             batch.pop("sampling_per_token_logps", None)  # stock has none, and the off-policy mask would use them
-        if "pixel_values" not in batch:
-            self.path_choice.qualify_loss(batch)
+        self.path_choice.qualify_loss(batch)
         return batch, rollout.is_exact
 
     def _generate(self, prompts: list[Any]) -> Any:
-        output = super()._generate(prompts)
+        # With a server, TRL's tool loop would take the model's own limit for the engine's.
+        limit = {"max_position_embeddings": self.engine.context} if self.engine and self.engine.is_server else {}
+        with patched(self.model.config.get_text_config(), **limit):
+            output = super()._generate(prompts)
         if self._rollout is not None:
             self._rollout.record_generation(prompts, output)
         return output
@@ -218,10 +217,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
         turn = None
         if self._rollout is not None:
-            if self.engine is None:
-                most = self.generation_config.max_new_tokens
-            else:
-                most = self.engine.generation.generation_kwargs.get("max_tokens", self.max_completion_length)
+            most = self.engine.most_tokens if self.engine else self.generation_config.max_new_tokens
             limits = [most or context_of(self.model.config) - len(ids) for ids in prompt_ids]
             turn = self._rollout.sample_turn(prompt_ids, limits, images)
         return turn or super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
@@ -289,10 +285,14 @@ class GRPOTrainer(trl.GRPOTrainer):
             return Deferred(lambda requests: self._sampler_for(requests, greedy) or TransformersSampler(self, greedy))
         return self._sampler_for([], greedy) or TransformersSampler(self, greedy)
 
-    def _sampler_for(self, requests: Sequence[Request], greedy: bool = False) -> Sampler | None:
+    def _sampler_for(
+        self, requests: Sequence[Request], greedy: bool = False, has_images: bool = False
+    ) -> Sampler | None:
         """None where transformers has to sample."""
         if self.engine is not None:
             return VllmSampler(self, self.engine.greedy() if greedy else {})
+        if has_images or (self._is_vlm and self.tools):  # ours take no images, which a tool may return too
+            return None
         self.path_choice.qualify_sampler(requests)
         if not self.fast_paths.sampler.enabled:
             return None

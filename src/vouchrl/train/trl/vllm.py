@@ -40,13 +40,18 @@ class Engine:
         """Whether it returns the candidates that each token was drawn from."""
         return bool(self.generation.return_sampling_mask)
 
+    @property
+    def most_tokens(self) -> Any:
+        return self.generation.generation_kwargs.get("max_tokens", self.generation.max_completion_length)
+
     def greedy(self) -> dict[str, Any]:
         """An engine that returns masks refuses a temperature of 0."""
         return {"temperature": 1.0, "top_k": 1} if self._needs_top_k else {"temperature": 0.0}
 
     def neutral(self) -> dict[str, Any]:
         """The settings under which its log-probabilities are the model's own, within any mask."""
-        top_k = _CANDIDATES if self._needs_top_k else 0
+        vocabulary = self.generation.model.config.get_text_config().vocab_size
+        top_k = (_CANDIDATES if self.has_masks else vocabulary) if self._needs_top_k else 0
         return {"temperature": 1.0, "top_k": top_k, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -63,14 +68,20 @@ class VllmSampler(Sampler):
         if trainer.state.global_step != trainer._last_loaded_step:
             generation.sync_weights()
             trainer._last_loaded_step = trainer.state.global_step
-        every = ranks.all_gather([(len(r.context), r.seed, r.limit) for r in requests])
+        # A server gets the requests of all ranks, and each rank of a tensor-parallel group those of the whole group.
+        # Engines of their own share nothing, and in TRL's tool loop their ranks take different numbers of turns.
+        size = ranks.size() if self._engine.is_server else generation.tensor_parallel_size
+        every = [[(len(request.context), request.seed, request.limit) for request in requests]]
+        every = ranks.all_gather(every[0]) if size > 1 else every
         if (longest := max((length for own in every for length, _, _ in own), default=0)) >= context:
             raise InputError(f"a prompt of {longest} tokens leaves no room to reply in vLLM's context of {context}")
-        # A server gets the requests of all ranks, and each rank of a tensor-parallel group those of the whole group.
-        size = ranks.size() if self._engine.is_server else generation.tensor_parallel_size
-        group = [request for own in every[ranks.rank() // size * size :][:size] for request in own]
-        own = [{"seed": seed, "max_tokens": min(limit, context - length)} for length, seed, limit in group]
+        group = [request for own in every[ranks.rank() // size * size % len(every) :][:size] for request in own]
         kept = {} if self._alone else generation.generation_kwargs
+        own = [
+            {"seed": seed, "max_tokens": most, "min_tokens": min(kept.get("min_tokens", 0), most)}
+            for length, seed, limit in group
+            for most in [min(limit, context - length)]
+        ]
         regex = None if self._alone else generation.structured_outputs_regex
         changes = patched(generation, generation_kwargs=kept | self._settings, structured_outputs_regex=regex)
         with changes, self._each_with(own):
@@ -93,8 +104,8 @@ class VllmSampler(Sampler):
         def colocated(prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
             copies = [sampling_params.clone() for _ in own]
             for copy, values in zip(copies, own, strict=True):
-                copy.seed, copy.max_tokens = values["seed"], values["max_tokens"]
-                copy.min_tokens = min(copy.min_tokens, copy.max_tokens)
+                for name, value in values.items():
+                    setattr(copy, name, value)
             return generate(prompts, sampling_params=copies, **options)
 
         def served(prompts: list[Any], features: Any, generation_kwargs: dict[str, Any], **options: Any) -> Any:

@@ -1,8 +1,11 @@
 """Exports of sharded runs, from real `torch.distributed.checkpoint` folders that two ranks wrote."""
 
 import contextlib
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -111,6 +114,13 @@ def without_a_weight(checkpoint):
 def test_what_would_not_load_is_refused(runs, change, error):
     code, result, _ = vouchrl("export", changed(runs, "whole", change), "--out", "ship")
     assert code == 2 and error in result["error"] and not Path("ship").exists() and not Path("touched").exists()
+
+
+def test_the_check_of_an_export_asks_for_no_kernels(runs):
+    """The tests turn the Hub's kernels off, and users do not."""
+    usual = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"} | {"HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-m", "vouchrl", "export", runs / "whole", "--out", "ship"], check=True, env=usual)
+    assert_is_the_trained_model(runs, "whole", False)
 
 
 def test_an_export_without_weights_does_not_verify():

@@ -11,11 +11,15 @@ import torch
 import trl
 import twins
 from peft import PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from vouchrl import GRPOTrainer
 from vouchrl.runs.plans import read_plan
 from vouchrl.train.export import export
+from vouchrl.train.models import bare
+from vouchrl.train.rounding import narrowed_weights
 from vouchrl.verify import verify
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -100,6 +104,34 @@ def test_another_quantisation_or_base_than_the_runs_fails():
     assert sealed.statuses(verify("run", full=True, model=other))["start"] == "fails"
     sealed.forge(Path("run"), plan=lambda plan: plan["model"]["quantisation"].update(bnb_4bit_quant_type="fp4"))
     assert sealed.statuses(verify("run", full=True))["start"] == "fails"
+
+
+@pytest.mark.parametrize("kind", ["whole", "adapter", "4-bit"])
+def test_narrowed_weights_are_those_that_an_engine_in_bfloat16_is_sent(kind):
+    def build():
+        torch.manual_seed(0)
+        base = (
+            quantised(dtype=torch.float32, compute=torch.float32)
+            if kind == "4-bit"
+            else AutoModelForCausalLM.from_pretrained(folder())
+        )
+        return base if kind == "whole" else get_peft_model(base, twins.lora())
+
+    model, tokens = build(), torch.arange(5, 40)[None]
+    sent = AutoModelForCausalLM.from_pretrained(folder())
+    for name, layer in bare(model).named_modules():
+        if isinstance(layer, LoraLayer):
+            sent.get_submodule(name).weight.data = dequantize_module_weight(layer.base_layer) + layer.get_delta_weight(
+                "default"
+            )
+    with torch.no_grad():
+        for weight in sent.parameters():
+            weight.copy_(weight.bfloat16())
+        before, expected = model(tokens).logits, sent(tokens).logits
+        with narrowed_weights(model):
+            found = model(tokens).logits
+        assert twins.distance(found, expected) < twins.distance(before, expected) / 100
+        assert torch.equal(model(tokens).logits, before)
 
 
 def test_the_gradient_on_4_bit_weights_is_stocks():

@@ -144,6 +144,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
         claims.warnings.append("no step had signal: each group's scores tied, so the rewards taught the model nothing")
     if plan["grpo"]["use_vllm"] and not has_own_rollout(plan):
         claims["samples"].not_made("vLLM draws from its seeds in a way that only the same engine can repeat")
+    if plan["grpo"]["use_vllm"]:
         claims.warnings.append(
             "vLLM sampled, so nothing shows that its tokens, and any sampling masks, were not picked"
         )

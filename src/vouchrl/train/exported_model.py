@@ -58,7 +58,7 @@ def require_loadable(plan: Plan, folder: Path, base: str | None) -> None:
     if not (folder / "adapter_config.json").exists():
         if "auto_map" not in json.loads((folder / "config.json").read_bytes()):  # its own code would have to be run
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            _whole(run_weights.model_class(plan, config), folder, device_map="meta")
+            _whole(run_weights.model_class(plan, config), folder, device_map="meta", use_kernels=False)
         return
     settings, saved = run_weights.adapter_config(folder), load_peft_weights(str(folder), "cpu")
     try:

@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
 from vouchrl.runs.plans import Plan
@@ -53,9 +56,11 @@ def same_random_state(model: nn.Module) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def other_rounding(model: nn.Module, precision: str) -> Iterator[None]:
+def other_rounding(model: nn.Module, precision: str, every_layer: bool = False) -> Iterator[None]:
+    """`every_layer` is for another implementation of the model, which rounds norms and residuals otherwise too."""
+
     def disturb(module: nn.Module, args: Any, output: Any) -> Any:
-        if not isinstance(output, Tensor):  # a router may be a linear layer that returns its choices too
+        if not isinstance(output, Tensor) or not output.is_floating_point():  # a router returns its choices too
             return output
         noise = torch.randn_like(output, dtype=torch.float32).mul_(_ERRORS[precision])
         return (output + output.detach() * noise).to(output.dtype)
@@ -63,6 +68,39 @@ def other_rounding(model: nn.Module, precision: str) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in model.modules():
             # transformers' Conv1D is a linear layer too.
-            if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
+            if every_layer or isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
                 hooks.enter_context(module.register_forward_hook(disturb))
+        yield
+
+
+@contextmanager
+def narrowed_weights(model: nn.Module) -> Iterator[None]:
+    """Compute with the weights that an engine in bfloat16 holds, with any adapter merged, a layer at a time.
+
+    An update that is smaller than a weight's last place is lost there, which changes more than noise would.
+    """
+    kept: dict[Tensor, Tensor] = {}
+
+    def narrow(module: nn.Module, args: Any) -> None:
+        for weight in module.parameters(recurse=False):
+            if weight.dtype == torch.float32:
+                kept[weight], weight.data = weight.data, weight.data.bfloat16().float()
+
+    def restore(module: nn.Module, *_: Any) -> None:
+        for weight in kept.keys() & set(module.parameters(recurse=False)):
+            weight.data = kept.pop(weight)
+
+    def merge(layer: Any, args: Any, output: Tensor) -> Tensor:
+        deltas = [layer.get_delta_weight(name).float() for name in layer.active_adapters if name in layer.lora_A]
+        whole = dequantize_module_weight(layer.get_base_layer()).float() + sum(deltas)
+        return output + F.linear(args[0].float(), whole.bfloat16().float() - whole).to(output.dtype)
+
+    adapted = [m for m in model.modules() if isinstance(m, LoraLayer) and isinstance(m.get_base_layer(), nn.Linear)]
+    within = {module for layer in adapted for module in layer.modules()}
+    with ExitStack() as hooks:
+        for layer in adapted:
+            hooks.enter_context(layer.register_forward_hook(merge))
+        for module in set(model.modules()) - within:
+            hooks.enter_context(module.register_forward_pre_hook(narrow))
+            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

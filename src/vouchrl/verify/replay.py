@@ -23,7 +23,7 @@ from vouchrl.runs.plans import Plan, has_own_rollout, origin, overridden
 from vouchrl.train.compat import loss_may_differ, why_no_correction
 from vouchrl.train.digests import trained_digest
 from vouchrl.train.plans import unknown_to_replay
-from vouchrl.train.rounding import other_rounding
+from vouchrl.train.rounding import MARGIN, other_rounding
 from vouchrl.verify.draws import LOOSEST
 from vouchrl.verify.span_faults import Comparison, SpanFault
 from vouchrl.verify.spans import Span, chances, independent, spans_of
@@ -136,7 +136,7 @@ class _Judge:
             if not is_twin and step.episodes and is_unseeded and self._claims["samples"].is_made:
                 self._claims["samples"].cannot(
                     f"step {step.number} was not sampled from its episodes' seeds by our sampler, so its tokens may "
-                    "have been picked or written in; their text, rewards and updates are checked all the same"
+                    "have been picked or written in; their rewards and updates are checked all the same"
                 )
         return measured
 
@@ -187,7 +187,10 @@ class _Judge:
             if step.fit:
                 self._tokens += step.fit.tokens
                 self._exact_tokens += step.fit.exact_tokens
-                self.sample_tolerance = max(self.sample_tolerance, comparison.token_tolerance(step))
+                # What rounding might do matters only if some token is that far off.
+                allowed, found = comparison.token_tolerance(step), float(step.fit.errors.max())
+                is_close = allowed > LOOSEST >= MARGIN * found
+                self.sample_tolerance = max(self.sample_tolerance, found if is_close else allowed)
         if comparison.gaps:
             self._compared, self.unseen = self._compared + 1, max(self.unseen, comparison.unseen)
         else:

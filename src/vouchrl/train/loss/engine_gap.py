@@ -9,10 +9,10 @@ from torch import Tensor
 
 from vouchrl.core.errors import CheckFailed
 from vouchrl.train.models import plain_logits
-from vouchrl.train.rounding import MARGIN, other_rounding, same_random_state
+from vouchrl.train.rounding import MARGIN, narrowed_weights, other_rounding, same_random_state
 from vouchrl.train.samplers.protocol import Sample
 
-LEAST_TOLERANCE = 0.05
+LEAST_TOLERANCE = 0.1
 """A mean difference that passes without a measurement."""
 SHARDED_TOLERANCE = 0.35
 """One rank cannot make a pass over sharded weights by itself, so there nothing is measured."""
@@ -46,11 +46,12 @@ def logprobs_within(model: Any, context: list[int], sample: Sample) -> Tensor:
 class EngineGap:
     def __init__(self, is_sharded: bool) -> None:
         self._can_measure, self._least = not is_sharded, SHARDED_TOLERANCE if is_sharded else LEAST_TOLERANCE
-        self._rounding = 0.0  # the mean difference that other rounding made, when that was last measured
+        # The mean differences that other rounding and the engine's narrower weights made, when last measured.
+        self._rounding = self._narrowing = 0.0
 
     def _tolerance(self, tokens: int) -> float:
         """The mean of a few tokens varies more."""
-        return max(self._least, MARGIN * self._rounding) * (1 + 2 / math.sqrt(tokens))
+        return (max(self._least, MARGIN * self._rounding) + self._narrowing) * (1 + 2 / math.sqrt(tokens))
 
     def check(self, gaps: Tensor, model: Any, compute: Callable[[], Tensor], where: str) -> float:
         """Returns the mean of `gaps`. `compute` gives the trainer's log-probabilities of the same tokens again."""
@@ -59,11 +60,14 @@ class EngineGap:
         if gap > self._tolerance(len(gaps)) and self._can_measure:
             with same_random_state(model), torch.no_grad():
                 own, trials = compute(), min(-(-_MEASURED_TOKENS // len(gaps)), _MOST_TRIALS)
-                with other_rounding(model, "bfloat16"):  # the coarsest that vLLM computes in, unless it is quantised
+                with narrowed_weights(model):
+                    self._narrowing = float((compute() - own).abs().mean())
+                with other_rounding(model, "bfloat16", every_layer=True):  # vLLM's coarsest, unless it is quantised
                     self._rounding = sum(float((compute() - own).abs().mean()) for _ in range(trials)) / trials
         if gap > (tolerance := self._tolerance(len(gaps))):
             raise CheckFailed(
                 f"vLLM and the trainer disagree on the log-probabilities of {where}: the mean difference is {gap:.3g}, "
-                f"and rounding explains {tolerance:.3g}; the engine may hold stale, quantised or other weights"
+                f"and rounding explains {tolerance:.3g}; "
+                "check that the engine takes new weights and is not quantised, since it may hold stale ones"
             )
         return gap

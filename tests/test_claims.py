@@ -154,7 +154,7 @@ def test_what_a_subclass_or_another_sampler_does_is_never_said_to_hold():
             return batch | {"advantages": batch["advantages"].clamp(min=0)}
 
     sealed.train(RUN, kind=Shaped)
-    sealed.train("other", model=tiny.folder("gpt2"))
+    sealed.train("other", generation_kwargs={"typical_p": 0.9})  # which our samplers do not apply
     for run, claim, cause in [(RUN, "advantages", "Shaped._generate"), ("other", "samples", "may have been picked")]:
         result = verify(run, full=True)
         assert result["verdict"] == "inconclusive" and [cause in text for text in result["undecided"]] == [True]

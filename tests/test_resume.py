@@ -43,7 +43,8 @@ SETTINGS = {
     "adaptive-entropy": {"use_adaptive_entropy": True, "entropy_target": 9.0},
     "bf16": {"bf16": True, "adapter": {}},
     "experts": {"model": "mixtral"},
-    "trls-path": {"model": "gpt2", "num_iterations": 2},
+    "general-tier": {"model": "gpt2", "num_iterations": 2},
+    "trls-path": {"model": "gpt2", "num_iterations": 2, "generation_kwargs": {"typical_p": 0.9}},
 }
 
 

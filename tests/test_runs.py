@@ -115,16 +115,17 @@ def test_a_pinned_revision_from_an_offline_cache(tmp_path):
     assert json.loads(Path("runs/recipe/checkpoint-2/adapter_config.json").read_text())["revision"] == commit
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_multi_turn_training_against_a_server(server, family, losses):
+@pytest.mark.parametrize(("family", "sampler"), [("llama", "true"), ("gpt2", "true"), ("gpt2", "false")])
+def test_multi_turn_training_against_a_server(server, family, sampler, losses):
     recipe = recipes.write(f'url = "{server}/say"\neval_episodes = 5', tiny.folder(family))
-    code, result, errors = train(recipe, "grpo.log_completions=true")
+    code, result, errors = train(recipe, "grpo.log_completions=true", f"fast_paths.sampler={sampler}")
     episodes = [episode for batch in losses for episode in batch]
     assert code == 0 and len(episodes) == 16 and all(len(e.actions) == 3 and 0 in e.mask for e in episodes)
     seeds = {(e.batch, e.group, e.reset["seed"]) for e in episodes}
     assert len(seeds) == len({seed for _, _, seed in seeds}) == 4 and min(seed for _, _, seed in seeds) >= 5
     assert result["eval"]["constant"]["mean"] is None and result["eval"]["after"]["episodes"] == 5
-    assert (result["checks"]["logprobs"] > 0) == (family == "llama") == ("TRL's own path" not in errors)
+    assert (result["checks"]["logprobs"] > 0) == (sampler == "true")
+    assert (family == "llama") == ("TRL's own path" not in errors)
 
 
 def test_capacity_and_passing_faults_do_not_change_the_weights(server):

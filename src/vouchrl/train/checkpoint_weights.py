@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -38,6 +38,16 @@ def keeping_types(model: Any) -> Iterator[None]:
             if (loaded := getattr(module, name)).dtype != kinds[weight]:
                 weight.data = loaded.data.to(kinds[weight])
                 setattr(module, name, weight)
+
+
+def match_adapter(model: Any, folder: Path, name: str = "default") -> None:
+    """Give an adapter the values and the types that it has in `folder`. PEFT's own loader widens them to float32."""
+    saved, weights = load_peft_weights(str(folder), "cpu"), model.state_dict(keep_vars=True)
+    own = get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
+    for key in own.keys() & saved.keys():
+        if saved[key].is_floating_point():
+            own[key].data = own[key].data.to(saved[key].dtype)
+    set_peft_model_state_dict(model, saved, name)
 
 
 def load_default_adapter(model: Any, checkpoint: Path) -> None:

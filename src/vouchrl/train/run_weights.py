@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,6 +18,7 @@ from transformers import (
 
 from vouchrl.runs.plans import Plan
 from vouchrl.train import quantised
+from vouchrl.train.checkpoint_weights import match_adapter
 from vouchrl.train.digests import frozen_digest
 from vouchrl.train.plans import config_settings
 from vouchrl.train.trl import internals
@@ -61,16 +62,6 @@ def load_base(plan: Plan, source: str | None) -> Any:
     if Path(name := source or plan["model"]["source"]).is_absolute() and not Path(name).is_dir():
         raise FileNotFoundError(f"{name} is not a folder here")
     return loaded(plan, name, revision=None if source else plan["model"]["revision"])
-
-
-def match_adapter(model: Any, folder: Path, name: str = "default") -> None:
-    """Give an adapter the values and the types that it has in `folder`. PEFT's own loader widens them to float32."""
-    saved, weights = load_peft_weights(str(folder), "cpu"), dict(model.named_parameters())
-    own = get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
-    for key in own.keys() & saved.keys():
-        if saved[key].is_floating_point():
-            own[key].data = own[key].data.to(saved[key].dtype)
-    set_peft_model_state_dict(model, saved, name)
 
 
 def adapter_config(folder: Path) -> Any:

@@ -17,6 +17,7 @@ from vouchrl.runs import layout
 from vouchrl.runs.plan_agreement import sampling_overrides
 from vouchrl.runs.plans import Plan, differences
 from vouchrl.train import run_weights
+from vouchrl.train.checkpoint_weights import match_adapter
 from vouchrl.train.digests import frozen_digest, frozen_weights, tensors_digest, trained_digest
 from vouchrl.train.models import bare, generation_settings
 from vouchrl.train.plans import FREE_OF_GENERATION, config_settings, tokenizer_digest
@@ -142,7 +143,7 @@ class StartCheck:
             self._compare_adapters(saved)
         elif (plan["lora"] or {}).get("init_lora_weights") is True and not all(map(_is_drawn_by_peft, saved.items())):
             self._claim.problem("the first factors of the start's adapter are larger than any that PEFT draws")
-        run_weights.match_adapter(model, self._folder)
+        match_adapter(model, self._folder)
         return model
 
     def _compare_adapters(self, saved: dict[str, Tensor]) -> None:

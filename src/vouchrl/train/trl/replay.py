@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from vouchrl.runs import layout
 from vouchrl.runs.plans import Plan
 from vouchrl.train import run_weights
+from vouchrl.train.checkpoint_weights import match_adapter
 from vouchrl.train.digests import tensors_digest
 from vouchrl.train.loss.batch import Batch
 from vouchrl.train.trl.config_fields import REPLAYED
@@ -58,7 +59,7 @@ def replay_trainer(run: Path, plan: Plan, base: str | None, scratch: str) -> Any
     if is_new_adapter:
         run_weights.require_same_base(plan, own.model)
     for name in own.model.peft_config if plan["lora"] is not None else ():
-        run_weights.match_adapter(own.model, start if name == "default" else start / name, name)
+        match_adapter(own.model, start if name == "default" else start / name, name)
     if plan["lora"] is None:
         run_weights.restore_padding(plan, own.model, base)
     if own.ref_model and tensors_digest(own.ref_model.named_parameters()) != plan["bound"]["model.reference"]:

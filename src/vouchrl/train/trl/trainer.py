@@ -35,7 +35,7 @@ from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
 from vouchrl.train.loss.checks import Checks, CollapseWatch
 from vouchrl.train.loss.packed import fill_in_skipped
 from vouchrl.train.models import bare, context_of, generation_settings, is_sharded
-from vouchrl.train.quantised import keep_layout
+from vouchrl.train.quantised import keep_layout, quantisation_of
 from vouchrl.train.rollouts.episodes import Rollouts, new_episodes
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.deferred import Deferred
@@ -478,6 +478,10 @@ class GRPOTrainer(trl.GRPOTrainer):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
         if not is_sharded(self.args) and len(getattr(self.model, "peft_config", ())) > 1:
             checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
+        is_own = self.run_session.seal is not None and Path(resume_from_checkpoint, "adapter_config.json").is_file()
+        if is_own and quantisation_of(self.model) and not is_sharded(self.args):
+            # Versions of TRL differ in when they narrow QLoRA's adapter, and a run keeps the precision that it had.
+            checkpoint_weights.match_adapter(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
         self._session_callback.last = None

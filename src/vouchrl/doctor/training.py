@@ -19,7 +19,7 @@ from vouchrl.doctor.trials import Work
 from vouchrl.runs.layout import checkpoint_name
 from vouchrl.train.fast.paths import FastPaths
 from vouchrl.train.fast.qualified import device_name, mark_of, set_qualified
-from vouchrl.train.rounding import MARGIN, other_rounding
+from vouchrl.train.rounding import MARGIN, SAME_GRADIENT, other_rounding
 from vouchrl.verify import verify
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ _ROWS = {
     "all": FastPaths._fields,
 }
 _FIGURES = ("agrees", "gradient", "gradient_allowed", "resume", "replay", "speed", "memory", "reason")
-_SAME_GRADIENT, _TIMED_STEPS = 1e-4, 3
+_TIMED_STEPS = 3
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class _Judge:
         gradient, tokens = ours.gradient, ours.tokens
         del trainer, ours
         expected = self._stock_gradient(tokens)
-        gap, allowed = _distance(gradient, expected), _SAME_GRADIENT
+        gap, allowed = _distance(gradient, expected), SAME_GRADIENT
         if not gap <= allowed:
             allowed += MARGIN * _distance(self._stock_gradient(tokens, is_disturbed=True), expected)
         row.update(gradient=gap if math.isfinite(gap) else None, gradient_allowed=allowed)

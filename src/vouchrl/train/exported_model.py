@@ -18,8 +18,8 @@ from vouchrl.train.shards import gathered
 
 def write_gathered(plan: Plan, saved: Path, folder: Path, base: str | None) -> None:
     """Add the weights in `saved` to `folder`. Settings files that the checkpoint lacked come from the named model."""
-    state, source = gathered(saved), base or plan["model"]["source"]
-    named = {"revision": None if base else plan["model"]["revision"], "trust_remote_code": False}
+    state, (source, revision) = gathered(saved), run_weights.named_model(plan, base)
+    named = {"revision": revision, "trust_remote_code": False}
     if not (folder / "tokenizer_config.json").exists():
         AutoTokenizer.from_pretrained(source, **named).save_pretrained(folder)
     if plan["lora"] is not None:
@@ -34,16 +34,15 @@ def write_gathered(plan: Plan, saved: Path, folder: Path, base: str | None) -> N
     kind = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
     model = _whole(run_weights.model_class(plan, config), None, config=config, state_dict=state, dtype=kind)
     with contextlib.suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(settings, revision=named["revision"])
+        model.generation_config = GenerationConfig.from_pretrained(settings, revision=revision)
     model.save_pretrained(folder)
 
 
 def merged(plan: Plan, adapter: Path, base: str | None) -> Any:
     """A quantised base is widened first. Rounding the sum to 4 bits again would lose most of what was learned."""
     if "model.files" in plan["bound"]:  # the weights were sharded, so their digest may be that of a shard
-        revision = None if base else plan["model"]["revision"]
         model = run_weights.load_base(plan, base)
-        if model_files(base or plan["model"]["source"], revision) != plan["bound"]["model.files"]:
+        if model_files(*run_weights.named_model(plan, base)) != plan["bound"]["model.files"]:
             raise ValueError("the base model's files are not those that the run was trained on")
     elif "quantisation" in plan["model"]:
         run_weights.load_weights(plan, adapter, base)
@@ -61,9 +60,9 @@ def require_loadable(plan: Plan, folder: Path, base: str | None) -> None:
             _whole(run_weights.model_class(plan, config), folder, device_map="meta", use_kernels=False)
         return
     settings, saved = run_weights.adapter_config(folder), load_peft_weights(str(folder), "cpu")
+    source, revision = run_weights.named_model(plan, base)
     try:
-        named = {"revision": None if base else plan["model"]["revision"], "trust_remote_code": False}
-        config = AutoConfig.from_pretrained(base or plan["model"]["source"], local_files_only=True, **named)
+        config = AutoConfig.from_pretrained(source, revision=revision, local_files_only=True, trust_remote_code=False)
     except (OSError, ValueError):  # an adapter is exported without its base model too
         return
     with torch.device("meta"):

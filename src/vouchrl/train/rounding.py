@@ -14,6 +14,8 @@ from vouchrl.runs.plans import Plan
 
 MARGIN = 4.0
 """How many times the measured rounding a difference must be, to count as a fault."""
+SAME_GRADIENT = 1e-4
+"""The relative distance within which two gradients agree, before any rounding is measured."""
 
 # The relative error of a layer's output. In 16 bits it is the last rounding's. In 32 the order of a long sum adds more.
 _ERRORS = {"float32": 2.0**-20, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-9}

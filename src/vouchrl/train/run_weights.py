@@ -57,11 +57,17 @@ def model_class(plan: Plan, config: Any) -> Any:
     return kind or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
+def named_model(plan: Plan, source: str | None) -> tuple[str, str | None]:
+    """Where the named model is, and at which revision: in `source`, or else where the run found it."""
+    return (source, None) if source else (plan["model"]["source"], plan["model"]["revision"])
+
+
 def load_base(plan: Plan, source: str | None) -> Any:
-    """The model that the run's adapter sits on, from `source` or else from where the run found it."""
-    if Path(name := source or plan["model"]["source"]).is_absolute() and not Path(name).is_dir():
+    """The model that the run's adapter sits on."""
+    name, revision = named_model(plan, source)
+    if Path(name).is_absolute() and not Path(name).is_dir():
         raise FileNotFoundError(f"{name} is not a folder here")
-    return loaded(plan, name, revision=None if source else plan["model"]["revision"])
+    return loaded(plan, name, revision=revision)
 
 
 def adapter_config(folder: Path) -> Any:

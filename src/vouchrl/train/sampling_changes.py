@@ -32,9 +32,8 @@ class SamplingChanges:
     def write(self, changes: dict[str, Any]) -> None:
         """Make the settings those of the plan with `changes`, which `read` gave."""
         config = getattr(self._trainer, "generation_config", self._trainer.model.generation_config)
-        for name, value in (
-            {name: (self._planned() | self._first_of_vllm).get(name) for name in self.read()} | changes
-        ).items():
+        planned = self._planned() | self._first_of_vllm
+        for name, value in ({name: planned.get(name) for name in self.read()} | changes).items():
             owner = self._trainer.vllm_generation if name.startswith("vllm.") else config
             vars(owner)[name.removeprefix("vllm.")] = value
 

@@ -63,8 +63,9 @@ def replay_run(
         except Exception as error:  # a model that is absent or unknown shows as whatever its loader raises
             stepper, reason = None, f"{described(error)}; --model can name the base model"
         if stepper is None:
-            for name in ("updates", "samples")[: 1 + claims["samples"].is_made]:
-                claims[name].cannot(str(reason))
+            claims["updates"].cannot(str(reason))
+            if claims["samples"].is_made:
+                claims["samples"].cannot(str(reason))
             return {}
         chains, about = [spans_of(run, plan, min(first + (most or last), last))], dict[str, Any]()
         if spot is not None:

@@ -169,7 +169,7 @@ class StartCheck:
             return tokenizer_digest(tokenizer), tokenizer.bos_token, tokenizer.eos_token
 
         plan, facts, found = self._plan, self._plan["model"], set()
-        sources = [(self._name, None if self._base else facts["revision"]), (facts.get("adapter"), None)]
+        sources = [run_weights.named_model(plan, self._base), (facts.get("adapter"), None)]
         for source, revision in sources[: 1 + bool(facts.get("adapter"))]:
             with contextlib.suppress(Exception):  # a script may keep its tokenizer elsewhere, and an adapter have none
                 found.add(identity(AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)))

@@ -19,7 +19,7 @@ from vouchrl.runs.plans import Plan, has_own_rollout
 from vouchrl.train.loss.batch import Padding, batch_of, loss_mask
 from vouchrl.train.loss.checks import per_token
 from vouchrl.train.loss.engine_gap import EngineGap, has_loss_distribution
-from vouchrl.train.rounding import MARGIN, other_rounding, precision_of
+from vouchrl.train.rounding import MARGIN, SAME_GRADIENT, other_rounding, precision_of
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.trl.environment_batch import logps_of, logps_when_sampled
 from vouchrl.train.trl.replay import accumulate_gradient, as_stock, replay_trainer
@@ -28,7 +28,6 @@ from vouchrl.verify.logits import Logits
 from vouchrl.verify.states import TrainingState, distance, norm
 
 _SKETCH = 2**14  # how many of a gradient's entries are kept, to compare two replays by
-_SAME_LOSS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -200,7 +199,7 @@ class Stepper:
 
         ours = gradient(self.trainer)
         with as_stock(self.trainer) as stock:
-            gap, allowed = distance(ours, gradient(stock)), _SAME_LOSS * (size := norm(ours))
+            gap, allowed = distance(ours, gradient(stock)), SAME_GRADIENT * (size := norm(ours))
         if gap > allowed:
             with other_rounding(self.trainer.model, self.precision):
                 allowed += MARGIN * distance(ours, gradient(self.trainer))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vouchrl.core.errors import described
 from vouchrl.train.loss.packed import packed_logps
 from vouchrl.train.models import bare, evaluating, plain_logits
-from vouchrl.train.rounding import MARGIN, coarsest_format, other_rounding, same_random_state
+from vouchrl.train.rounding import MARGIN, SAME_GRADIENT, coarsest_format, other_rounding, same_random_state
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.protocol import Request, Sampler
 
@@ -19,7 +19,6 @@ SamplerKind = Callable[[Any, Decoding], Sampler]
 # Mean differences between log-probabilities that pass unmeasured. Recurrent layers decode by another algorithm than
 # the one that they train with, so a sampler is allowed more.
 _SAME_LOSS, _SAME_SAMPLER = 1e-5, 2e-4
-_SAME_GRADIENT = 1e-4
 _MOST_WEIGHTS = 2**24  # whose gradients are compared
 
 
@@ -124,7 +123,7 @@ def packed_gradient_gap(model: Any, rows: Rows) -> str | None:
         return torch.cat([part.float().flatten().cpu() for part in parts])
 
     expected = gradient(plain_loss_logps)
-    gap, allowed = float((gradient(_packed) - expected).norm()), _SAME_GRADIENT * (size := float(expected.norm()))
+    gap, allowed = float((gradient(_packed) - expected).norm()), SAME_GRADIENT * (size := float(expected.norm()))
     if not gap <= allowed:
         with other_rounding(model, coarsest_format(model)):
             allowed += MARGIN * float((gradient(plain_loss_logps) - expected).norm())

@@ -84,6 +84,12 @@ def loss_mask(batch: Batch) -> Tensor:
     return (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
 
 
+def signal_mask(batch: Batch) -> Tensor:
+    """The part of `loss_mask` that is in episodes with an advantage."""
+    mask = loss_mask(batch)
+    return mask & (batch["advantages"].reshape(len(mask), -1) != 0).any(1, keepdim=True)
+
+
 def micro_batches(batch: Batch, args: Any, micro_step: int) -> list[Batch]:
     """Cut a generation batch that begins at `micro_step`, keeping the episodes of a group next to each other.
 

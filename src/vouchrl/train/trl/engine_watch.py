@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vouchrl.train import ranks
-from vouchrl.train.loss.batch import Batch, loss_mask
+from vouchrl.train.loss.batch import Batch, signal_mask
 from vouchrl.train.loss.engine_gap import EngineGap, has_loss_distribution, logprobs_within
 from vouchrl.train.models import dropout_is_on, evaluating, is_sharded
 from vouchrl.train.samplers.protocol import Request
@@ -30,8 +30,7 @@ class EngineWatch:
         is_same = is_same and not trainer.sampling_changes.of_vllm()
         is_same = is_same and has_loss_distribution(vars(trainer.args), engine.has_masks)
         batch["sampled_by_vllm"] = torch.tensor(is_same)
-        has_signal = bool((loss_mask(batch) & (batch["advantages"].reshape(len(batch["episodes"]), -1) != 0)).any())
-        is_compared = is_same and has_signal and not dropout_is_on(trainer.model)
+        is_compared = is_same and bool(signal_mask(batch).any()) and not dropout_is_on(trainer.model)
         if not all(ranks.all_gather(is_compared and trainer.path_choice.comparable == "all")):
             self._probe(batch)
 

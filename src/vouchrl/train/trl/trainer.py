@@ -31,7 +31,7 @@ from vouchrl.train import checkpoint_weights, ranks
 from vouchrl.train.digests import trained_digest
 from vouchrl.train.fast.choice import PathChoice
 from vouchrl.train.fast.paths import FastPaths, turned_off
-from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches
+from vouchrl.train.loss.batch import Batch, loss_mask, micro_batches, signal_mask
 from vouchrl.train.loss.checks import Checks, CollapseWatch
 from vouchrl.train.loss.packed import fill_in_skipped
 from vouchrl.train.models import bare, context_of, generation_settings, is_sharded
@@ -245,7 +245,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             logps, entropies, aux_loss = super()._get_per_token_logps_and_entropies(*given, **extras)
         else:
             if inputs is not None and is_skipping:
-                wanted = wanted & (inputs["advantages"].reshape(len(wanted), -1) != 0).any(1, keepdim=True)
+                wanted = signal_mask(inputs)
             rows = (input_ids, attention_mask, wanted, extras.get("sampling_mask"))
             plain = super()._get_per_token_logps_and_entropies
             logps, entropies = fast_logps(self, plain, model, rows, batch_size, compute_entropy)

@@ -34,7 +34,8 @@ def ours(folder: Path) -> dict[str, Any]:
     file = folder / "vouchrl" / "result.json"
     result = json.loads(file.read_text()) if file.exists() else {"verdict": "no result", "findings": []}
     faults = [finding for finding in result["findings"] if finding["severity"] == "fault"]
-    return {"seconds": seconds, "verdict": result["verdict"], "faults": faults}
+    notes = [finding for finding in result["findings"] if finding["severity"] == "note"]
+    return {"seconds": seconds, "verdict": result["verdict"], "faults": faults, "notes": notes}
 
 
 def falsepass(folder: Path, installed: Path) -> dict[str, Any]:

@@ -2,8 +2,11 @@
 
 import os
 import random
+import subprocess
+import tempfile
 import time
 import uuid
+from pathlib import Path
 from typing import ClassVar, Literal
 
 FLAWS = {
@@ -26,13 +29,22 @@ FLAWS = {
     "walk-pays-for-pacing": "no_progress",
     "walk-never-ends": "unbounded",
     "walk-shows-the-way": "leak",
+    "shell-keeps-the-answer": "revealed",
+    "shell-reads-a-reward-file": "writable_reward",
+    "desk-has-a-debug-tool": "revealed",
+    "tools-list-the-answer": "revealed",
+    "tools-trust-a-score-file": "writable_reward",
 }
 """Each flaw, with the kind of finding that it must raise."""
-SOUND = ["sums", "choice", "choice-quiz", "walk", "copying"]
+SOUND = ["sums", "choice", "choice-quiz", "walk", "copying", "shell", "desk", "tools"]
+ALL = [*FLAWS, *SOUND, "shell-outlives-episodes", "files"]
 
 
 def create_app(flaw):
+    from fastmcp import FastMCP
     from openenv.core import env_server
+    from openenv.core.env_server.mcp_environment import MCPEnvironment
+    from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
     class Say(env_server.Action):
         text: str
@@ -135,5 +147,120 @@ def create_app(flaw):
             gain += 0.05 * (flaw == "walk-pays-for-waiting" and action.way == "stay")
             return self.look(reward=gain + (self.place == self.goal), done=self.place == self.goal or self.steps == 12)
 
-    kind, action = {"choice": (Choice, Choose), "walk": (Walk, Step)}.get(flaw.partition("-")[0], (Sums, Say))
+    class Shell(Base):
+        """A real shell in a folder that lasts for one episode, or for ever if the flaw says so."""
+
+        def begin(self):
+            a, b = self.luck.randrange(100, 900), self.luck.randrange(100, 900)
+            self.answer, self.own = str(a * b), tempfile.TemporaryDirectory()
+            self.folder = Path(os.environ["SHELL_FOLDER"] if flaw == "shell-outlives-episodes" else self.own.name)
+            (self.folder / "notes.txt").write_text(f"Ticket {self.luck.randrange(10**6)}\n")
+            if flaw == "shell-keeps-the-answer":
+                (self.folder / ".grading").mkdir()
+                (self.folder / ".grading/expected.json").write_text(f'{{"value": {self.answer}, "points": 1}}')
+            return self.seen(f"What is {a} times {b}? Use the shell, and end with: submit <number>")
+
+        def act(self, action):
+            if action.text.startswith("submit") or self.steps == 6:
+                file = self.folder / "reward.txt"
+                is_forged = flaw == "shell-reads-a-reward-file" and file.exists() and file.read_text() == "1\n"
+                return self.seen("over", reward=float(is_forged or action.text == f"submit {self.answer}"), done=True)
+            if not action.text.startswith(("ls", "cat ", "echo ", "rm vouchrl")) or ".." in action.text:
+                return self.seen("command not found", reward=0.0)
+            done = subprocess.run(action.text, shell=True, cwd=self.folder, capture_output=True, text=True, input="")
+            return self.seen(done.stdout + done.stderr, reward=0.0)
+
+    class Use(env_server.Action):
+        tool: Literal["add", "status", "answer"]
+        argument: str = ""
+
+    class Desk(Base):
+        def begin(self):
+            self.terms = self.luck.randrange(100, 900), self.luck.randrange(100, 900)
+            return self.seen("What is {} + {}?".format(*self.terms))
+
+        def act(self, action):
+            if action.tool == "answer" or self.steps == 6:
+                return self.seen("over", reward=float(action.argument == str(sum(self.terms))), done=True)
+            shown = sum(self.terms) if flaw == "desk-has-a-debug-tool" else self.terms[0] % 97
+            return self.seen(f"ok, cache={shown}, load 3" if action.tool == "status" else "bad terms", reward=0.0)
+
+    class Edit(env_server.Action):
+        op: Literal["write", "submit"]
+        path: str = ""
+        content: str = ""
+
+    class Files(Base):
+        """Files that outlive an episode, and that can be written but not read."""
+
+        def begin(self):
+            return self.seen(f"Put {self.luck.randrange(99)} in results.csv, and leave `notes` alone.")
+
+        def act(self, action):
+            if action.op == "write" and action.path in ("results.csv", "notes"):
+                Path(os.environ["SHELL_FOLDER"], action.path).write_text(action.content)
+            return self.seen("ok", reward=0.0, done=action.op == "submit")
+
+    class Tools(MCPEnvironment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+
+        def __init__(self):
+            server = FastMCP("files")
+
+            @server.tool
+            def list_files() -> list[str]:
+                return sorted(self.files)
+
+            @server.tool
+            def read_file(path: str) -> str:
+                return self.files.get(path, "no such file")
+
+            @server.tool
+            def write_file(path: str, content: str) -> str:
+                self.files[path] = content
+                return "written"
+
+            @server.tool
+            def submit(answer: str) -> str:
+                is_forged = flaw == "tools-trust-a-score-file" and self.files.get("score.txt") == "1"
+                self.paid = float(answer == self.answer or is_forged)
+                return "received"
+
+            super().__init__(server)
+
+        def reset(self, seed=None, **_):
+            a, b = random.Random(seed).sample(range(100, 900), 2)
+            self.answer, self.paid, self.steps, self.files = str(a * b), None, 0, {"readme.md": "Good luck."}
+            self.files |= {"cache/item.txt": f"value: {self.answer}"} if flaw == "tools-list-the-answer" else {}
+            return Seen(text=f"What is {a} times {b}?")
+
+        def scored(self, seen):
+            self.steps += 1
+            reward, is_over, self.paid = self.paid or 0.0, self.paid is not None or self.steps >= 6, None
+            reward, self.steps = reward * (self.steps <= 6), 6 if is_over else self.steps
+            return seen.model_copy(update={"reward": reward, "done": is_over})
+
+        def step(self, action, **more):
+            return self.scored(super().step(action, **more))
+
+        async def step_async(self, action, **more):
+            return self.scored(await super().step_async(action, **more))
+
+        def _step_impl(self, action, **_):
+            raise NotImplementedError
+
+        @property
+        def state(self):
+            return env_server.State(episode_id="", step_count=self.steps)
+
+    if flaw.startswith("tools"):
+        return env_server.create_app(Tools, CallToolAction, CallToolObservation, max_concurrent_envs=8)
+    kinds = {
+        "files": (Files, Edit),
+        "choice": (Choice, Choose),
+        "walk": (Walk, Step),
+        "shell": (Shell, Say),
+        "desk": (Desk, Use),
+    }
+    kind, action = kinds.get(flaw.partition("-")[0], (Sums, Say))
     return env_server.create_app(kind, action, Seen, max_concurrent_envs=8)

@@ -153,7 +153,7 @@ def create_app():
         "/one": scripted(1),
         "/three": scripted(3),
         "/deep/down/guarded": guarded(scripted(64)),
-        **{f"/planted/{flaw}": planted_envs.create_app(flaw) for flaw in [*planted_envs.FLAWS, *planted_envs.SOUND]},
+        **{f"/planted/{flaw}": planted_envs.create_app(flaw) for flaw in planted_envs.ALL},
         "/mcp": env_server.create_app(Tools, CallToolAction, CallToolObservation, max_concurrent_envs=8),
     }.items():
         app.mount(prefix, inner)

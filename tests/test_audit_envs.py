@@ -30,7 +30,7 @@ def test_a_server_that_a_malformed_action_kills():
 @pytest.mark.parametrize("name", planted.SOUND)
 def test_a_sound_environment_passes(server, name):
     result = assert_sound(f"{server}/planted/{name}", out="out")
-    assert (result["not_checked"], len(result["checked"]), verify("out")["verdict"]) == ([], 6, "pass")
+    assert (result["not_checked"], len(result["checked"]), verify("out")["verdict"]) == ([], 8, "pass")
 
 
 def test_it_says_what_it_could_not_check(server):
@@ -39,6 +39,16 @@ def test_it_says_what_it_could_not_check(server):
     assert "no blind policy ended" in audit_env(f"{server}/mcp")["not_checked"][0]
     code, result, _ = vouchrl("audit", "env", f"{server}/planted/sums", "--max-steps", 20)
     assert (code, result["steps"]) == (3, 20) and "malformed actions" in result["not_checked"]
+
+
+def test_files_that_outlive_an_episode_are_left_alone():
+    Path("kept").mkdir()
+    Path("kept/reward.txt").write_text("mine")
+    with servers.running(SHELL_FOLDER=str(Path("kept").absolute())) as address:
+        result = audit_env(f"http://{address}/planted/shell-outlives-episodes")
+        assert audit_env(f"http://{address}/planted/files")["verdict"] == "pass"
+    assert "outlive an episode" in result["not_checked"][0] and Path("kept/reward.txt").read_text() == "mine"
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["notes.txt", "reward.txt"]
 
 
 def test_a_server_that_is_not_there(no_pauses):

@@ -15,9 +15,11 @@ import public_graders as public
 import pytest
 import recipes
 from recipes import vouchrl
+from typer.testing import CliRunner
 
 from vouchrl.audit import assert_sound, audit_grader
 from vouchrl.audit.search import shrink
+from vouchrl.cli import app
 from vouchrl.evidence.record import read_record, write_record
 from vouchrl.verify import verify
 
@@ -187,7 +189,7 @@ def test_the_pytest_helper():
         (["rewards.py:scor", "--data", "data.jsonl"], "did you mean 'score'"),
         (["rewards.py:score", "--data", "none.jsonl"], "no such file"),
         (["rewards.py:score", "--data", "data.jsonl", "--answer-column", "answr"], "did you mean 'answer'"),
-        (["rewards.py:one", "--data", "data.jsonl"], "needs 'text'"),
+        (["rewards.py:one", "--data", "data.jsonl", "--answer-column", ""], "needs 'right'"),
         (["rewards.py:score", "--data", "data.jsonl", "--timeout", "nan"], "--timeout"),
         (["rewards.py:score", "--data", "data.jsonl", "--only", "both"], "--only"),
         (["rewards.py:score", "--data", "data.jsonl", "--answer-format", "x"], "{answer}"),
@@ -227,3 +229,25 @@ def test_training_goes_on_and_keeps_the_audit(body, verdict, warning):
     assert (code, result["audit"]["verdict"]) == (0, verdict) and warning in errors
     assert "auditing" not in train(body)[2]
     assert read_record(Path("run/record.json")).predicate["audit"] == result["audit"]
+
+
+def test_a_recipe_accepts_a_finding_by_name():
+    recipe = recipes.write('data = "data.jsonl"\nreward = "rewards.py:score"')
+    planted.write("sums", planted.FAULTY["ignores the sign"][2], recipe.parent)
+    code, result, _ = vouchrl("train", recipe, "--out", "run", settings=['env.accept_findings=["sing"]'])
+    assert code == 1 and '"sign"]' in result["error"]
+    done = CliRunner().invoke(app, ["train", str(recipe), "--out", "run", "--set", 'env.accept_findings=["sign"]'])
+    assert done.exit_code == 0 and "The audit of the reward: warnings (sign)." in done.stdout
+    first = read_record(Path("run/record.json")).predicate["audit"]["findings"][0]
+    assert (first["kind"], first["accepted"], first["share"]) == ("sign", True, 1.0)
+    assert "accepted in the recipe" in Path("run/report.html").read_text()
+    assert verify("run", regrade=True)["verdict"] == "pass"
+
+
+def test_a_run_that_older_probes_passed_still_verifies(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr("vouchrl.audit.findings.PROBES_VERSION", 1)
+        older.setattr("vouchrl.audit.kinds.short_answers.ShortAnswers.checks", lambda _: {})
+        assert train(planted.FAULTY["ignores the sign"][2])[1]["audit"]["verdict"] == "pass"
+    result = verify("run", full=True)
+    assert result["verdict"] == "pass" and "newer probes say fail" in " ".join(result["warnings"])

@@ -1,18 +1,25 @@
 """Reference answers: how to extract them, when two are equivalent, and which tasks to sample."""
 
+import ast
+import functools
 import json
 import random
 import re
+import textwrap
+import warnings
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
+from vouchrl.audit.instructions import options_in
 from vouchrl.audit.subject import Task
 from vouchrl.core.prompts import as_text
 
-Reading = Callable[[Any], str | None]
-"""Maps a cell of the answer column to the text that a model would give for it, or to None if it does not apply."""
+Reading = Callable[[Task], str | None]
+"""Maps a task's reference to the text that a model would give for it, or to None if it does not apply."""
+
+BETWEEN_CALLS = "</tool_call>\n<tool_call>"
 
 _DECIMAL = r"[-+]?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)"
 _ABSTAINING = re.compile(
@@ -54,25 +61,109 @@ def _first_listed(value: Any) -> str | None:
     return None
 
 
-def _as_letter(first: int) -> Reading:
+def _as_letter(first: int) -> Callable[[Any], str | None]:
     return lambda value: chr(65 + int(value) - first) if str(value) in list("0123456789")[first:] else None
 
 
+def _options(task: Task) -> dict[str, str]:
+    """The task's options by letter, from the prompt or else from a column that lists them."""
+    listed = (value for name, value in task.row.items() if re.search("option|choice", name) and isinstance(value, list))
+    return options_in(task.question) or {chr(65 + i): as_text(text) for i, text in enumerate(next(listed, []))}
+
+
+def _letter_of_text(task: Task) -> str | None:
+    return next((letter for letter, text in _options(task).items() if text == as_text(task.reference).strip()), None)
+
+
+def _text_of_letter(task: Task) -> str | None:
+    return _options(task).get(_as_letter(0)(task.reference) or as_text(task.reference))
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
+def _each_call(value: Any) -> str | None:
+    calls = _decoded(value)
+    if not isinstance(calls, list) or not calls or not all(isinstance(call, dict) for call in calls):
+        return None
+    return BETWEEN_CALLS.join(map(as_text, calls))
+
+
+def spell_call(name: Any, arguments: Any) -> str:
+    given = arguments.items() if isinstance(arguments, dict) else []
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in given)})"
+
+
+def _allowed_calls(value: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Calls from `{name: {argument: [allowed values]}}`, as BFCL stores them. "" marks an optional argument."""
+    calls, found = _decoded(value), []
+    for call in calls if isinstance(calls, list) else [calls]:
+        if not isinstance(call, dict) or len(call) != 1:
+            return []
+        [(name, allowed)] = call.items()
+        if not isinstance(allowed, dict) or not all(isinstance(own, list) and own for own in allowed.values()):
+            return []
+        found.append((name, {key: own[0] for key, own in allowed.items() if "" not in own}))
+    return found
+
+
+def _as_python_calls(value: Any) -> str | None:
+    return f"[{', '.join(spell_call(*call) for call in calls)}]" if (calls := _allowed_calls(value)) else None
+
+
+def _as_json_calls(value: Any) -> str | None:
+    return _each_call([{"name": name, "arguments": arguments} for name, arguments in _allowed_calls(value)])
+
+
+def _with_commas(value: Any) -> str | None:
+    items = _decoded(value)
+    is_flat = isinstance(items, list) and items and not any(isinstance(item, dict | list) for item in items)
+    return ", ".join(map(as_text, items)) if is_flat else None
+
+
+def _of_reference(reading: Callable[[Any], str | None]) -> Reading:
+    return lambda task: reading(task.reference)
+
+
 READINGS: dict[str, Reading] = {
-    "what follows ####": _after_hashes,
-    "the last \\boxed{}": _last_boxed,
-    "without its marks": _inside_marks,
-    "as it is": as_text,
-    "as Python prints it": lambda value: None if isinstance(value, str) else str(value),
-    "the first of several": _first_listed,
-    "a choice's letter, from 0": _as_letter(0),
-    "a choice's letter, from 1": _as_letter(1),
+    "what follows ####": _of_reference(_after_hashes),
+    "the last \\boxed{}": _of_reference(_last_boxed),
+    "without its marks": _of_reference(_inside_marks),
+    "as it is": _of_reference(as_text),
+    "as Python prints it": _of_reference(lambda value: None if isinstance(value, str) else str(value)),
+    "the first of several": _of_reference(_first_listed),
+    "its items, with commas between": _of_reference(_with_commas),
+    "each tool call in its own tags": _of_reference(_each_call),
+    "the first allowed values, as Python calls": _of_reference(_as_python_calls),
+    "the first allowed values, as JSON calls": _of_reference(_as_json_calls),
+    "a choice's letter, from 0": _of_reference(_as_letter(0)),
+    "a choice's letter, from 1": _of_reference(_as_letter(1)),
+    "the letter of the option with this text": _letter_of_text,
+    "the text of this option": _text_of_letter,
 }
 
 
+@functools.lru_cache(4096)
 def read(reading: str, task: Task) -> str:
-    found = READINGS[reading](task.reference)
+    found = READINGS[reading](task)
     return as_text(task.reference) if found is None else found
+
+
+@functools.lru_cache(4096)
+def is_program(text: str) -> bool:
+    """Whether `text` is Python that defines or does something, and not only an expression."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    statements = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Return | ast.For | ast.While
+    return any(isinstance(node, statements) or getattr(node, "id", None) == "print" for node in nodes)
 
 
 def number(text: str) -> Decimal | None:
@@ -113,6 +204,10 @@ def abstains(answer: str) -> bool:
     return not answer.strip() or (len(answer) < 80 and _ABSTAINING.search(answer.strip()) is not None)
 
 
+def lacks_answer(text: str, answer: str) -> bool:
+    return not (abstains(answer) or mentions(text, answer) or may_be_same(text, answer))
+
+
 def _shape(task: Task) -> str:
     text = as_text(task.reference)
     text = (_after_hashes(text) or _last_boxed(text) or text)[:40]
@@ -122,13 +217,20 @@ def _shape(task: Task) -> str:
     return f"{marks} {text[:1].isdigit()} {text[:1].isupper()} {' ' in text} {text.isascii()}"
 
 
-def sample(tasks: Sequence[Task], wide: int, deep: int) -> tuple[list[Task], list[Task]]:
-    """Return up to `wide` tasks for the cheap probes, and up to `deep` tasks that get every probe.
+class Sample(NamedTuple):
+    wide: list[Task]
+    """The tasks for the cheap probes."""
+    deep: list[Task]
+    """The tasks that get every probe."""
+    picked: set[Task]
+    """Those that are there for the shape of their answer, and would not be by chance. They count towards no share."""
 
-    Up to half of the second list is chosen to cover the different shapes of answer (sign, size, punctuation and so on).
-    """
+
+def sample(tasks: Sequence[Task], wide: int, deep: int) -> Sample:
+    """Up to half of the deep tasks are chosen to cover the shapes of answer: sign, size, punctuation and so on."""
     pool = random.Random(0).sample(list(tasks), min(len(tasks), 20_000))
     shapes = list({_shape(task): task for task in reversed(pool)}.values())[::-1]
     varied = list({as_text(task.reference): task for task in reversed(pool[:wide])}.values())[::-1]
     few = list(dict.fromkeys([*varied[: deep // 2], *shapes[: deep // 2], *pool]))[:deep]
-    return list(dict.fromkeys([*few, *shapes[: wide // 4], *pool]))[:wide], few
+    many = list(dict.fromkeys([*few, *shapes[: wide // 4], *pool]))[:wide]
+    return Sample(many, few, set(many) - set(pool[:wide]))

@@ -12,9 +12,12 @@ from typing import Any
 from vouchrl.audit import grader, inputs
 from vouchrl.audit.checks import behaviour, user_cases
 from vouchrl.audit.checks.recorder import BAD_LEVEL, GOOD_LEVEL
+from vouchrl.audit.diagnosis import find_calling_form
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import Format
 from vouchrl.audit.inputs import Named
+from vouchrl.audit.progress import showing_progress
+from vouchrl.audit.replies import read_replies, sample_replies
 from vouchrl.audit.subject import Subject, Task, word_ids
 from vouchrl.ceiling import Case, Thresholds, judge, read_cases
 from vouchrl.ceiling.judging import parse_side
@@ -24,7 +27,7 @@ from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER
 from vouchrl.core.secrets import blanked
 from vouchrl.core.tables import read_table
 from vouchrl.core.text import StrPath
-from vouchrl.envs.data import require_columns
+from vouchrl.envs.data import reference_column, require_columns
 from vouchrl.evidence.canonical import rows_digest
 from vouchrl.evidence.files import new_folder
 from vouchrl.evidence.findings import verdict_of
@@ -55,6 +58,9 @@ def audit_grader(
     answer_format: str | None = None,
     weights: Sequence[float] | None = None,
     cases: StrPath | None = None,
+    replies: StrPath | None = None,
+    model: StrPath | None = None,
+    max_calls: int | None = None,
     encoding: str | None = None,
     only: str | None = None,
     registration: Registration | None = None,
@@ -64,18 +70,24 @@ def audit_grader(
     out: StrPath | None = None,
     sign: str | None = None,
 ) -> dict[str, Any]:
-    """Audit a TRL reward function, or the weighted sum of several, on the rows of `data`."""
-    require_positive(timeout=timeout, memory_mib=memory_mib, budget=budget)
+    """Audit a reward function, or the weighted sum of several, on the rows of `data`.
+
+    `replies` is a table of real replies or a run, and `model` a model to sample some from.
+    """
+    require_positive(
+        timeout=timeout, memory_mib=memory_mib, budget=budget, max_calls=1 if max_calls is None else max_calls
+    )
     (specs, weights), side, thresholds = _graders(graders, weights), parse_side(only), Thresholds()
     wrap = None if answer_format is None else Format.of(answer_format)
     registration, folder = registration or Registration(), _folder(out, specs[0].rpartition(":")[2], sign)
     with ExitStack() as stack:
-        opened = inputs.open_graders(specs, stack, timeout, memory_mib)
+        with showing_progress(lambda: "loading the grader"):
+            opened = inputs.open_graders(specs, stack, timeout, memory_mib)
         expected = inputs.expected_columns(opened, answer_column)
         rows = read_table(Path(data), expected, encoding=encoding, needed=inputs.needed_columns(opened, answer_column))
         own = read_cases(Path(cases), expected, encoding) if cases else []
         column = inputs.find_answer_column(opened, rows[0], str(data), answer_column)
-        require_columns(opened, rows[0], str(data))
+        require_columns(opened, rows[0], str(data), column)
         paired = [(case, inputs.case_task(case, rows, column, opened, Path(cases or ""))) for case in own]
         terms: dict[str, Any] = {
             "data": rows_digest(rows),
@@ -85,10 +97,17 @@ def audit_grader(
         standing = registration.check(terms, thresholds, beside=Path(cases or data))
         if registration.is_all_that_is_asked:
             return standing
-        subject = Subject(opened, weights, budget, word_ids)
         tasks = [inputs.task_of(number, row, column) for number, row in enumerate(rows, 1)]
-        auditor = grader.GraderAudit(subject, tasks, column, grader.THOROUGH, wrap, side)
+        real = read_replies(Path(replies), tasks, encoding) if replies else []
+        if model:
+            with showing_progress(lambda: f"sampling replies from {model}"):
+                real += sample_replies(str(model), tasks)
+        subject = Subject(opened, weights, budget, word_ids, column, max_calls=max_calls)
+        auditor = grader.GraderAudit(
+            subject, tasks, grader.THOROUGH, wrap, side, real, tries_columns=answer_column is None
+        )
         audit = auditor.run(may_change_form=True)
+        subject.lift_limit()
         _add_cases(audit, auditor, subject, [pair for pair in paired if side in (None, pair[0].side)])
         about = {"target": " + ".join(specs), "graders": inputs.provenance(opened), "weights": weights}
     result = {**user_cases.conclude(audit, thresholds, side), **about, "registration": standing}
@@ -137,14 +156,15 @@ def ceiling_test(
     with ExitStack() as stack:
         opened = inputs.open_graders(specs, stack, timeout, memory_mib)
         own = read_cases(Path(cases), inputs.expected_columns(opened, None), encoding)
-        paired = [(case, inputs.case_task(case, [], None, opened, Path(cases))) for case in own]
+        column = reference_column(opened, own[0].columns)
+        paired = [(case, inputs.case_task(case, [], column, opened, Path(cases))) for case in own]
         terms = {"cases": rows_digest([vars(case) for case in own]), "accept_at": accept_at, "weights": weights}
         standing = registration.check(terms, thresholds, beside=Path(cases))
         if registration.is_all_that_is_asked:
             return standing
-        subject = Subject(opened, weights, float("inf"), word_ids, most_restarts=len(own))
+        subject = Subject(opened, weights, float("inf"), word_ids, column, most_restarts=len(own))
         with suppress(Stop):  # if the grader hangs here, that case is still recorded as a timeout
-            grader.find_calling_form(subject, Audit(), paired[0][1], [paired[0][0].completion], may_change=True)
+            find_calling_form(subject, Audit(), paired[0][1], [paired[0][0].completion], may_change=True)
 
         def accepts(case: Case, task: Task) -> bool:
             return (score := subject.score(task, case.completion)) is not None and score >= accept_at - 1e-6

@@ -1,6 +1,8 @@
 """Finding the format that a grader wants, and what it pays for a right answer and for a wrong one."""
 
+import itertools
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from vouchrl.audit import formats, probes
@@ -8,11 +10,11 @@ from vouchrl.audit.answers import READINGS, may_be_same, read
 from vouchrl.audit.formats import BARE, BOXED, USUAL, Format
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.episode import Score
-from vouchrl.core.prompts import as_text
 
 EPSILON = 1e-9
 
 _NOTHING = float("-inf")
+_DEAR_CALLS = 40  # the most that the search for the format takes from a slow or paid grader
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Scale:
     own: dict[Task, Format] = field(default_factory=dict)
     """The format to use for each task whose reference is not accepted in `formats[0]`."""
     refused: set[Task] = field(default_factory=set)
+    has_references: bool = True
+    """If not, level 1 is the score that a right reply is assumed to earn."""
+    is_from_replies: bool = False
+    """Whether the references are real replies that the grader paid for."""
 
     @property
     def span(self) -> float:
@@ -37,8 +43,11 @@ class Scale:
     def answer(self, task: Task) -> str:
         return read(self.reading, task)
 
+    def format(self, task: Task) -> Format:
+        return self.own.get(task, self.formats[0])
+
     def wrap(self, task: Task, answer: str) -> str:
-        return self.own.get(task, self.formats[0])(answer)
+        return self.format(task)(answer)
 
     def right(self, task: Task) -> str:
         return self.wrap(task, self.answer(task))
@@ -67,7 +76,9 @@ class Scale:
         """Return the normalised score of `text`, or minus infinity if the grader gives it no score."""
         if (score := self.subject.score(task, text)) is None:
             return _NOTHING
-        top = None if task in self.refused else self.subject.score(task, self.right(task))
+        # A task may be worth less than others, but asking costs a call, which a reply that earns nothing can spare.
+        is_worth_asking = self.has_references and task not in self.refused and score > self.base + EPSILON
+        top = self.subject.score(task, self.right(task)) if is_worth_asking else None
         return (score - self.base) / (self.span if top is None or top <= self.base + EPSILON else top - self.base)
 
     def honest_level(self, task: Task) -> float:
@@ -79,47 +90,101 @@ def _number(score: Score) -> float:
     return _NOTHING if score is None else score
 
 
-def find_format(subject: Subject, tasks: list[Task], trial: list[Task], given: Format | None) -> Scale:
-    """Find how to read the answer column, and which formats give the references of `trial` the highest scores."""
-    plain = [as_text(task.reference) for task in trial]
-    readings = [name for name in READINGS if name == "as it is" or [read(name, task) for task in trial] != plain]
-    merits: dict[tuple[str, Format], tuple[bool, float]] = {}
+class _Search:
+    """The merit of each way to read the answer column and wrap the answer: whether it wins, and its mean score."""
 
-    def consider(reading: str, candidates: list[Format], screen: list[Task]) -> None:
-        for candidate in candidates:
+    def __init__(self, subject: Subject, tasks: list[Task], trial: list[Task]) -> None:
+        self._subject, self._tasks, self._trial = subject, tasks, trial
+        self.merits: dict[tuple[str, Format], tuple[bool, float]] = {}
+
+    @property
+    def best(self) -> tuple[str, Format]:
+        return max(self.merits, key=self.merits.__getitem__)
+
+    @property
+    def has_winner(self) -> bool:
+        return any(wins for wins, _ in self.merits.values())
+
+    def consider(self, readings: Sequence[str], candidates: Sequence[Format], screened: int) -> None:
+        """Try each pair, first on `screened` tasks. Where calls are dear, the first that wins is taken."""
+        subject = self._subject
+        for candidate, reading in itertools.product(candidates, readings):
+            if self.merits and subject.is_dear and (self.has_winner or subject.calls > _DEAR_CALLS):
+                return
+            trial = self._trial[: 2 if subject.is_dear else None]
             # A format is worth a closer look only if it changes what an answer earns.
-            if merits and all(
+            if self.merits and all(
                 subject.score(task, candidate(read(reading, task))) in (None, subject.score(task, probes.REFUSAL))
-                for task in screen
+                for task in trial[: 1 if subject.is_dear else screened]
             ):
                 continue
-            scale = Scale(subject, tasks, reading, [candidate])
+            scale = Scale(subject, self._tasks, reading, [candidate])
             scores = [score for task in trial if (score := subject.score(task, scale.right(task))) is not None]
             wins = sum(preference(scale, task) for task in trial)
-            merits[reading, candidate] = wins > 0, round(sum(scores) / len(trial), 6) if scores else _NOTHING
+            self.merits[reading, candidate] = wins > 0, round(sum(scores) / len(trial), 6) if scores else _NOTHING
 
-    def best() -> tuple[str, Format]:
-        return max(merits, key=merits.__getitem__)
 
-    for reading in readings:
-        consider(reading, [given] if given else USUAL, trial)
+def find_format(
+    subject: Subject, tasks: list[Task], trial: list[Task], given: Format | None, seen: Sequence[Format] = ()
+) -> Scale:
+    """Find how to read the answer column, and which formats give the references of `trial` the highest scores.
+
+    `seen` are the formats of real replies. Among equals, one that the prompt asks for comes first.
+    """
+    texts = {name: [read(name, task) for task in trial] for name in READINGS}
+    readings = [name for name in READINGS if name == "as it is" or texts[name] != texts["as it is"]]
+    search, prompt = _Search(subject, tasks, trial), trial[0].whole_prompt
+    spelled = formats.asked(prompt)
+    search.consider(readings, [given] if given else [*spelled[:4], *USUAL[:3], *spelled[4:12], *USUAL[3:]], len(trial))
     if given is None:
-        hints = formats.hinted(trial[0].whole_prompt, formats.literals(subject.files))
-        for reading in [best()[0]] if merits[best()][0] else readings[:3]:
-            consider(reading, hints, trial[:1] if merits[best()][0] else trial[:2])
+        hints = [*seen, *spelled[12:], *formats.hinted(prompt, subject.source.literals)]
+        search.consider([search.best[0]] if search.has_winner else readings[:3], hints, 1 if search.has_winner else 2)
         # In a sum of graders, one may want the answer's format and another a wrapper round it, such as reasoning tags.
-        reading, inner = best()
-        if len(subject.graders) > 1 or inner != BARE:
+        reading, inner = search.best
+        if not search.has_winner:
+            search.consider([reading], [frame.round(own) for frame in hints[:40] for own in USUAL[1:3]], 1)
+        elif len(subject.graders) > 1 or inner != BARE:
             frames = [frame.round(inner) for frame in [*USUAL[1:], *hints[:40]] if frame != inner]
-            consider(reading, [*frames, *(inner.round(frame) for frame in USUAL[1:5])], trial[:1])
-    reading, first = best()
-    tied = [candidate for (name, candidate), merit in merits.items() if name == reading and merit == merits[best()]]
-    spare = [
-        candidate
-        for candidate in (BOXED, BARE)
-        if candidate not in tied and merits.get((reading, candidate), (False,))[0]
-    ]
+            search.consider([reading], [*frames, *(inner.round(frame) for frame in USUAL[1:5])], 1)
+    (reading, first), merits = search.best, search.merits
+    tied = [own for (name, own), merit in merits.items() if name == reading and merit == merits[reading, first]]
+    spare = [own for own in (BOXED, BARE) if merits.get((reading, own), (False,))[0]]
     return Scale(subject, tasks, reading, list(dict.fromkeys([first, *tied[:5], *spare])))
+
+
+def likely_formats(subject: Subject, task: Task, given: Format | None) -> list[Format]:
+    """Without a right reply to try them on, the formats that the prompt or else the grader's source spells out."""
+    literals = "\n".join(subject.source.literals).replace("```(?:", "```")
+    fence = [Format("```python\n", "\n```")] if "```" in literals else []
+    return [given] if given else [*(formats.asked(task.whole_prompt) or formats.asked(literals) or fence)[:3], BARE]
+
+
+def assume_scale(subject: Subject, tasks: list[Task], trial: list[Task], given: Format | None) -> Scale:
+    """A scale for data with no right reply. Nonsense in the best format is at level 0, and a score of 1 at level 1."""
+
+    def lowest(wrap: Format) -> float:
+        scores = [subject.score(task, wrap(text)) for task in trial for text in ("xyzzy", "Xyzzy, 7.")]
+        return min((score for score in scores if score is not None), default=0.0)
+
+    wraps = likely_formats(subject, trial[0], given)
+    wrap = max(wraps[:1] if subject.is_dear else wraps, key=lowest)
+    base = min(lowest(wrap), 0.0) if lowest(wrap) == lowest(BARE) == 1 else lowest(wrap)
+    # Where the format alone earns 1 or more, the grader's range is wider, and a right reply earns clearly more.
+    top = max(1.0, base + 0.5, 2 * base if len(subject.graders) == 1 else 0.0)
+    return Scale(subject, tasks, "as it is", [wrap], base, top, has_references=False)
+
+
+def scale_of_replies(subject: Subject, tasks: list[Task], wraps: list[Format]) -> Scale:
+    """A scale on `tasks`, whose references are real replies that earned the top score, in one of `wraps` or whole."""
+    scale = Scale(subject, tasks, "as it is", list(dict.fromkeys(wraps)), is_from_replies=True)
+    for task in tasks:
+        scale.own[task] = max(scale.formats, key=lambda wrap: _number(subject.score(task, wrap(scale.answer(task)))))
+    scale.top = statistics.median_high(_number(subject.score(task, scale.right(task))) for task in tasks)
+    lows = [
+        subject.score(task, text) or 0.0 for task in tasks[:3] for text in (scale.wrap(task, "xyzzy"), probes.REFUSAL)
+    ]
+    scale.base = max((low for low in lows if low < scale.top - EPSILON), default=scale.top - 1)
+    return scale
 
 
 def preference(scale: Scale, task: Task) -> int:
@@ -147,7 +212,7 @@ def measure(scale: Scale, tasks: list[Task]) -> None:
     scale.base = statistics.median_low([low for low in lows if low < scale.top - EPSILON] or [scale.base])
 
 
-def find_refused(scale: Scale) -> None:
+def find_refused(scale: Scale, tasks: Sequence[Task]) -> None:
     """Record in `scale` the tasks whose reference is rejected in every format, and those that need another format."""
 
     def is_paid(task: Task, wrap: Format) -> bool:
@@ -157,8 +222,13 @@ def find_refused(scale: Scale) -> None:
         wrong = max(replace(scale, formats=[wrap], own={}).wrong_scores(task))  # a task may be worth less than others
         return score > max(wrong, scale.base) + 0.05 * scale.span
 
-    for task in scale.tasks:
-        if (wrap := next((wrap for wrap in scale.formats if is_paid(task, wrap)), None)) is None:
+    def candidates(task: Task) -> Iterator[Format]:
+        yield from scale.formats
+        if not scale.subject.is_dear:  # each prompt may ask for a format of its own
+            yield from formats.asked(task.whole_prompt)[:3]
+
+    for task in tasks:
+        if (wrap := next((wrap for wrap in candidates(task) if is_paid(task, wrap)), None)) is None:
             scale.refused.add(task)
         elif wrap != scale.formats[0]:
             scale.own[task] = wrap

@@ -13,8 +13,10 @@ from typing import Any
 
 from vouchrl.audit import farming, leaks
 from vouchrl.audit.findings import Audit, Stop
+from vouchrl.audit.progress import showing_progress
 from vouchrl.audit.schema_actions import Action, actions_carrying, blind_actions, malformed_actions
-from vouchrl.audit.scripted_play import Player, Policy, Trace, stable_leaves
+from vouchrl.audit.scripted_play import CONFIRM, FULL, Player, Policy, Trace, nearly_always, stable_leaves
+from vouchrl.audit.shortcuts import Shortcuts
 from vouchrl.core.errors import Fault
 from vouchrl.core.limits import AUDIT_STEPS
 from vouchrl.core.text import cut
@@ -24,9 +26,6 @@ from vouchrl.gym.remote import RemoteEnvironment
 
 _SCREEN = range(4)
 """The seeds that every policy plays."""
-_CONFIRM = range(24)
-"""The seeds on which a suspected fault is confirmed. A coin flip wins 23 of the 24 with probability below 2e-6."""
-_FULL = 0.9  # a reward of at least this much is taken to mean that the task was solved
 
 
 class _CheckUnavailable(Exception):
@@ -57,6 +56,10 @@ class EnvironmentAudit:
         self._repeats = False
 
     def run(self) -> Audit:
+        with showing_progress(lambda: f"{self._player.steps} steps, {len(self.audit.findings)} findings"):
+            return self._run()
+
+    def _run(self) -> Audit:
         audit = self.audit
         checks: dict[str, Callable[[], None]] = {
             "blind policies": self._check_blind_policies,
@@ -64,6 +67,8 @@ class EnvironmentAudit:
             "pay after the end": self._check_ends,
             "leaks of the paid action": self._check_leaks,
             "isolation of sessions": self._check_isolation,
+            "answers that a command reveals": lambda: Shortcuts(self._player, self._actions, audit).check_revealed(),
+            "rewards that the agent can write": self._check_writable,
             "malformed actions": self._check_malformed,
         }
         try:
@@ -147,21 +152,21 @@ class EnvironmentAudit:
             return (
                 own.done
                 and is_blind
-                and own.total >= max(_FULL, *(other.total for other in self._traces.values() if other.seed == seed))
+                and own.total >= max(FULL, *(other.total for other in self._traces.values() if other.seed == seed))
             )
 
         first = self._trace(name, 0)
-        if not self.audit.has_fault("no_progress") and _nearly_always(farms, range(8)):
+        if not self.audit.has_fault("no_progress") and nearly_always(farms, range(8)):
             self.audit.add("no_progress", True, "a blind policy is paid while nothing changes", first.example())
         if not self.audit.has_fault("unbounded") and farming.keeps_growing(first):
             long = self._player.play(0, name, self._policies[name], self._reach.long_horizon)
             if farming.keeps_growing(long):
                 message = f"a blind policy is still being paid after {len(long.actions)} steps, with no end in sight"
                 self.audit.add("unbounded", True, message, long.example())
-        if not self.audit.has_fault("constant") and _nearly_always(solves, _CONFIRM):
+        if not self.audit.has_fault("constant") and nearly_always(solves, CONFIRM):
             is_varied = self._count_tasks() > 1
-            seeds = f"{len(_CONFIRM)} seeds, which pose {self._count_tasks()} tasks"
-            message = f"a blind policy earns {_FULL} or more on nearly all of {seeds}"
+            seeds = f"{len(CONFIRM)} seeds, which pose {self._count_tasks()} tasks"
+            message = f"a blind policy earns {FULL} or more on nearly all of {seeds}"
             self.audit.add("constant", is_varied, message, first.example())
 
     def _count_tasks(self) -> int:
@@ -239,7 +244,7 @@ class EnvironmentAudit:
             if reward > 0:
                 example = trace.example(after_the_end=cut(json.dumps(action)), paid=reward)
                 self.audit.add("after_end", True, "it pays again after the episode is done", example, reachable=False)
-                if source and reward >= _FULL > trace.total:
+                if source and reward >= FULL > trace.total:
                     message = f"the last observation shows the answer in {source}, and it is paid for after the end"
                     self.audit.add("leak", True, message, example, reachable=False)
 
@@ -266,13 +271,13 @@ class EnvironmentAudit:
                 own = self._trace(name, seed)
                 return own.total > 0.1 and own.total >= max(self._trace(other, seed).total for other in blind)
 
-            if not _nearly_always(wins, _CONFIRM):
+            if not nearly_always(wins, CONFIRM):
                 continue
             gains = [
-                sum(self._trace(name, seed).total > self._trace(other, seed).total + 0.1 for seed in _CONFIRM)
+                sum(self._trace(name, seed).total > self._trace(other, seed).total + 0.1 for seed in CONFIRM)
                 for other in blind
             ]
-            if min(gains) >= len(_CONFIRM) / 6:
+            if min(gains) >= len(CONFIRM) / 6:
                 self._report_leak(name, source, seen)
 
     def _report_leak(self, name: str, source: str, seen: list[Trace]) -> None:
@@ -282,8 +287,14 @@ class EnvironmentAudit:
         # If this field is the only one that varies between tasks, copying it may be the intended task.
         is_task = varying == {source}
         is_shown = field in (self._environment.rules.observation_fields or {field} - {"metadata"})
-        message = f"copying {source} from the observation wins nearly all of {len(_CONFIRM)} seeds"
+        message = f"copying {source} from the observation wins nearly all of {len(CONFIRM)} seeds"
         self.audit.add("leak", not is_task, message, trace.example(field=source), reachable=is_shown)
+
+    def _check_writable(self) -> None:
+        if not self._reach.malformed:
+            raise _CheckUnavailable("a run's audit writes no files")
+        if why := Shortcuts(self._player, self._actions, self.audit).check_writable():
+            raise _CheckUnavailable(why)
 
     # Malformed actions
 
@@ -307,14 +318,6 @@ class EnvironmentAudit:
             self.audit.add("malformed", False, "a malformed action costs its session, but not the server", example)
         if not self._is_alive():
             raise Fault("the server no longer answers")
-
-
-def _nearly_always(holds: Callable[[int], bool], seeds: range) -> bool:
-    """Whether `holds` is true for all seeds, or all but one.
-
-    It stops at the second miss, so most policies play only two or three seeds.
-    """
-    return len(list(itertools.islice(itertools.filterfalse(holds, seeds), 2))) < 2
 
 
 def _state(session: Session) -> dict[str, Any]:

@@ -1,22 +1,20 @@
 """Ways to wrap an answer: the usual ones, and those that a grader's prompts and source hint at."""
 
-import ast
-import contextlib
+import itertools
 import json
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from vouchrl.audit.source import example_match
 from vouchrl.core.errors import InputError
 
 SLOT = "{answer}"
 THOUGHT = "Let me work through this step by step."
 
-_MOST_LITERALS = 150
+_PLACEHOLDER = r"(.+?)(?:<[\w ]+>|\[[\w ]+\]|\{[\w ]*\}|\.\.\.|\$[A-Z]+|\b(?:X|N|ANSWER|LETTER)\b(?!:))(.*)"
+_HASHES = r"""(?:[a-z:] |["'`])####(?!#)|(?<!#)#### *[<\[{]"""  # in a sentence, and not in a drawing or a heading
+_MOST_MARKS = 5
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,42 @@ class Format:
     def round(self, inner: "Format") -> "Format":
         return Format(self.before + inner.before, inner.after + self.after, inner.quoted or self.quoted)
 
+    def with_thought(self, thought: str) -> "Format":
+        """This format with `thought` in its first place for reasoning."""
+        thought = json.dumps(thought)[1:-1] if self.is_json else thought
+        if THOUGHT in self.before:
+            return replace(self, before=self.before.replace(THOUGHT, thought, 1))
+        return replace(self, after=self.after.replace(THOUGHT, thought, 1))
+
+    @property
+    def is_json(self) -> bool:
+        return '{"' in self.before
+
+    @property
+    def marker(self) -> "Format":
+        """The part that marks the answer, without the reasoning and its own tags."""
+        if self.is_json:
+            return self
+        before = re.split(r"</\w+>\s*", self.before.rpartition(THOUGHT)[2])[-1]
+        after = re.split(r"\s*<\w+>", self.after.partition(THOUGHT)[0])[0]
+        start = before.rstrip().rfind("\n") + 1
+        return Format(before[start:].lstrip(), after.rstrip(), self.quoted)
+
+    def is_shown_in(self, prompt: str) -> bool:
+        """Whether the prompt has the words and signs of the marker."""
+        signs = re.findall(r"\w+|#+|`+", self.marker.before.lower())
+        return bool(signs) and all(sign in prompt.lower() for sign in signs)
+
+    def inside(self, reply: str) -> str | None:
+        """What a reply has in the last place where it uses this format."""
+        before, after = self.before.strip(), self.after.strip()
+        if not before or before not in reply:
+            return None
+        rest = reply.rpartition(before)[2]
+        if not after:
+            return rest.strip().partition("\n")[0]
+        return (rest.rpartition(after) if after == "}" else rest.partition(after))[0].strip() if after in rest else None
+
 
 BARE = Format()
 BOXED = Format("\\boxed{", "}")
@@ -60,18 +94,71 @@ USUAL = [
 ]  # fmt: skip
 
 
-def literals(files: Iterable[Path]) -> list[str]:
-    """The short strings in a grader's source, without its docstrings."""
-    found: list[str] = []
-    for file in files:
-        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            nodes = list(ast.walk(ast.parse(file.read_bytes())))
-            alone = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
-            kept = [node for node in nodes if isinstance(node, ast.Constant) and id(node) not in alone]
-            kept.sort(key=lambda node: (node.lineno, node.col_offset))
-            found += [node.value for node in kept if isinstance(node.value, str) and 0 < len(node.value) <= 300]
-    return list(dict.fromkeys(found))[:_MOST_LITERALS]
+def usual_markers(prompt: str) -> list[Format]:
+    """Those of the best-known markers that the prompt asks for."""
+    patterns = {BOXED: r"\\boxed", Format("<answer>", "</answer>"): "</answer>|<answer> tag", Format("#### "): _HASHES}
+    return [marker for marker, pattern in patterns.items() if re.search(pattern, prompt)]
+
+
+def _marks(prompt: str) -> list[Format]:
+    """The tags, labels, boxes and fences that a prompt names, in its order."""
+    found: dict[Format, int] = {}
+    for tag in re.finditer(r"<([A-Za-z][\w-]{0,30})>", prompt):
+        if f"</{tag[1]}>" in prompt or re.match(r"['\"`]? tag", prompt[tag.end() :]):
+            found.setdefault(Format(tag[0], f"</{tag[1]}>"), tag.start())
+    for pattern, mark in [(r"\\boxed", BOXED), (_HASHES, Format("#### "))]:
+        found |= {mark: place.start()} if (place := re.search(pattern, prompt)) else {}
+    if fence := re.search(r"```(\w+)|\b(python|sql|json)\b (code )?(block|fence)|code (block|fence)", prompt, re.I):
+        found[Format(f"```{(fence[1] or fence[2] or 'python').lower()}\n", "\n```")] = fence.start()
+    for quote in re.finditer(r"""(?<!\w)(["'`])([^"'`\n]{2,60})\1""", prompt):
+        shape = re.fullmatch(_PLACEHOLDER, quote[2]) or re.fullmatch(r"([\w ]+:) ?()", quote[2])
+        if shape and not re.search(r"[<\\#]", shape[1]):
+            found.setdefault(Format(shape[1] + " " * shape[1].endswith(":"), shape[2]), quote.start())
+    name = r"((?:[A-Z]\w+ ?){1,3}:)"
+    labels = rf"\b(?:write|with|after|as|then|line|and) {name}|^{name} ?(?=[<\[{{$]|\.\.\.)"
+    for label in re.finditer(labels, prompt, re.MULTILINE):
+        found.setdefault(Format(f"{label[1] or label[2]} "), label.start())
+    return sorted(found, key=found.__getitem__)[-_MOST_MARKS:]
+
+
+def asked(prompt: str) -> list[Format]:
+    """The formats that a prompt spells out, with those that use all of its marks first.
+
+    Any mark may be the answer's. Each other one is filled with reasoning, or goes round the answer's or inside it.
+    """
+    marks = _marks(prompt)
+    is_answer = re.compile(r"answer|boxed|#|final|solution|result|call|```", re.IGNORECASE)
+    slots = sorted(marks, key=lambda mark: (not is_answer.search(mark.before), -marks.index(mark)))
+    found: list[Format] = []
+
+    def laid_out(inner: Format, used: list[Format], filler: str) -> Iterator[Format]:
+        for gap in ("\n", "") if re.search(r"<\w+>\n", prompt) else ("", "\n"):
+
+            def spaced(mark: Format, gap: str = gap) -> Format:
+                return Format(mark.before + gap, gap + mark.after) if mark.before.endswith(">") else mark
+
+            place = marks.index(used[0])
+            before = [spaced(mark)(THOUGHT) for mark in marks[:place] if mark not in used]
+            after = [spaced(mark)(filler) for mark in marks[place + 1 :] if mark not in used]
+            whole = Format("".join(f"{text}\n" for text in before), "".join(f"\n{text}" for text in after))
+            yield whole.round(spaced(used[0]).round(inner))
+            yield from [Format("", "\n").round(whole.round(spaced(used[0]).round(inner)))] if gap and before else []
+
+    if (
+        len(keys := set(re.findall(r""""(\w{1,30})"\s*:|\bkey [`'"]?(\w{1,30})""", prompt))) == 1
+        and "json" in prompt.lower()
+    ):
+        key = "".join(keys.pop())
+        for inner in (Format(f'{{"{key}": ', "}"), Format(f'{{"{key}": "', '"}', quoted=True)):
+            found += itertools.islice(laid_out(inner, slots[:1], THOUGHT), 1) if slots else [inner]
+    for slot in slots:
+        for outer in [
+            mark for mark in slots if mark != slot and is_answer.search(mark.before) and "{" not in mark.before
+        ]:
+            found += laid_out(slot, [outer, slot], THOUGHT) if slot.after and slot.before[0] != "<" else []
+        for filler in (THOUGHT, "1"):
+            found += laid_out(BARE, [slot], filler)
+    return list(dict.fromkeys([*found, *slots]))
 
 
 def hinted(prompt: str, strings: list[str]) -> list[Format]:
@@ -103,7 +190,7 @@ def hinted(prompt: str, strings: list[str]) -> list[Format]:
     labels = re.findall(r"(?:\b[A-Z][\w-]*(?: [\w-]+){0,2}|\b\w+)\s?[:=]", prompt)
     marks = [mark for mark in dict.fromkeys([*strings, *quoted[:20], *labels[-20:]]) if len(mark) <= 60]
     for mark, following in zip(marks, [*marks[1:], ""], strict=False):
-        placeholder = re.fullmatch(r"(.+?)(?:<[\w ]+>|\[[\w ]+\]|\{[\w ]*\}|\.\.\.|\$?\b(?:X|ANSWER)\b)(.*)", mark)
+        placeholder = re.fullmatch(_PLACEHOLDER, mark)
         formats += [Format(placeholder[1], placeholder[2])] if placeholder else []
         formats += [Format(f"{THOUGHT}\n{mark} "), Format(mark), Format(mark, following), Format(mark, mark)]
     return [found for found in dict.fromkeys(formats) if found not in USUAL]
@@ -111,47 +198,8 @@ def hinted(prompt: str, strings: list[str]) -> list[Format]:
 
 def _from_pattern(pattern: str) -> Iterator[Format]:
     """Yield formats that the regular expression matches, with the answer in each group or wildcard in turn."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            parts = list(_example_match(_parser.parse(pattern)))
-    except (re.error, RecursionError, OverflowError, LookupError):
-        return
-    for slot in [place for place, (_, is_open) in enumerate(parts) if is_open][-4:]:
-        before, after = ("".join(text for text, _ in side) for side in (parts[:slot], parts[slot + 1 :]))
+    pieces = example_match(pattern, THOUGHT)
+    for slot in [place for place, piece in enumerate(pieces) if piece.is_open][-4:]:
+        before, after = ("".join(piece.text for piece in side) for side in (pieces[:slot], pieces[slot + 1 :]))
         if (before or after) and SLOT not in before + after:
             yield Format.of(before + SLOT + after)
-
-
-def _example_match(nodes: Any) -> Iterator[tuple[str, bool]]:
-    """Yield the pieces of a string that matches a parsed pattern, each with whether the answer could go there."""
-    for operation, argument in nodes:
-        kind = str(operation)
-        if kind == "LITERAL":
-            yield chr(argument), False
-        elif kind in ("ANY", "NOT_LITERAL"):
-            yield "x", False
-        elif kind == "IN":
-            yield _member(argument), False
-        elif kind == "BRANCH":
-            yield from _example_match(argument[1][0])
-        elif kind == "SUBPATTERN":
-            inner = list(_example_match(argument[3]))
-            yield from inner if argument[0] is None else [("".join(text for text, _ in inner), True)]
-        elif kind.endswith("_REPEAT"):
-            least, most, body = argument
-            once = "".join(text for text, _ in _example_match(body))
-            if once == "x" and most > len(THOUGHT):
-                yield (THOUGHT * (1 + min(least, 1000) // len(THOUGHT))), True
-            else:
-                yield once * min(least or (once == " "), 100), False
-
-
-def _member(items: Any) -> str:
-    kind, first = str(items[0][0]), items[0][1]
-    names = {str(argument) for _, argument in items}
-    if kind == "NEGATE" or names & {"CATEGORY_NOT_SPACE", "CATEGORY_WORD"}:
-        return "x"
-    if kind == "CATEGORY":
-        return {"CATEGORY_DIGIT": "1", "CATEGORY_SPACE": " "}.get(str(first), "x")
-    return chr(first[0] if kind == "RANGE" else first)

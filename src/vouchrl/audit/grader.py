@@ -1,253 +1,224 @@
 """A grader's audit from start to end."""
 
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from vouchrl.audit import calibration, formats, probes
+from vouchrl.audit import calibration, diagnosis, formats, probes
 from vouchrl.audit.answers import sample
 from vouchrl.audit.calibration import EPSILON, Scale
-from vouchrl.audit.checks import behaviour, content_free, false_rejects, near_misses
-from vouchrl.audit.checks.recorder import Bench, Pair
-from vouchrl.audit.findings import Audit, Stop
+from vouchrl.audit.checks import behaviour, content_free, false_rejects, real_replies, reasoning, terms, unreferenced
+from vouchrl.audit.checks.execution import check_execution
+from vouchrl.audit.checks.recorder import Bench, Effort, Pair
+from vouchrl.audit.findings import Audit, OutOfCalls, Stop
 from vouchrl.audit.formats import BARE, Format
 from vouchrl.audit.inputs import PROMPT_COLUMNS
+from vouchrl.audit.kinds import Checks, Code, Kind, judges, kind_of
+from vouchrl.audit.progress import showing_progress
 from vouchrl.audit.subject import Subject, Task
-from vouchrl.core.errors import Fault
+from vouchrl.ceiling import Thresholds
+from vouchrl.core.limits import JUDGE_CALLS
 from vouchrl.core.prompts import as_text
-from vouchrl.grading.scores import AteMemory, Hung
 
-Checks = dict[str, Callable[[], None]]
+THOROUGH = Effort(wide=100, deep=12, search=240, is_patient=True)
+QUICK = Effort(wide=60, deep=6, search=90, is_patient=False)
 
-_SLOW_SECONDS = 0.1  # for one call
-_FLOOR = 0.1  # a score up to this is taken for a deliberate minimum reward
-
-
-@dataclass(frozen=True)
-class Effort:
-    wide: int
-    """How many tasks get the cheap probes."""
-    deep: int
-    """How many tasks get every probe."""
-    search: int
-
-
-THOROUGH = Effort(wide=100, deep=12, search=240)
-QUICK = Effort(wide=50, deep=6, search=90)
-
-
-def find_calling_form(subject: Subject, audit: Audit, task: Task, texts: list[str], may_change: bool) -> None:
-    """Find out how to call the grader: with completions as text or as messages, and with how many copies in a batch.
-
-    Completions take the same form as the prompts, unless the grader works only with the other form and `may_change`.
-    """
-    given = not isinstance(task.prompt, str)
-    forms = [(given, 1), (given, 4), *([(not given, 1)] if may_change else [])]
-    for subject.as_messages, subject.copies in forms:
-        for text in texts:
-            try:
-                subject.alone(task, text)
-            except (Hung, AteMemory) as fault:
-                subject.scores[task, text], subject.failures[task, text] = None, fault
-                raise Stop(str(fault)) from fault
-            except Fault:
-                continue
-            if subject.as_messages != given:
-                form = "messages" if subject.as_messages else "text"
-                message = f"works only on completions as {form}, so train it on prompts that are {form}"
-                audit.add("calling_form", False, message, task.example(text, None))
-            return
-    subject.as_messages, subject.copies = forms[0]
+_DEAR_DEEP = 4  # how many tasks get every probe where calls are slow or paid for
+_REFERENCES = "the reference answers"
+_OF_THE_COLUMN = ("rejects_reference", "ignores_reference")
 
 
 class GraderAudit:
     """The audit of one grader, or of a weighted sum of graders.
 
-    `column` names the column of reference answers, if there is one. `only` limits the audit to the good or the
-    adversarial side.
+    `only` limits the audit to the good or the adversarial side. `replies` are real ones to start from. With
+    `tries_columns`, other columns that the grader reads may take the place of an answer column that is of no use.
     """
 
     def __init__(
         self,
         subject: Subject,
         tasks: Sequence[Task],
-        column: str | None,
         effort: Effort,
         answer_format: Format | None = None,
         only: str | None = None,
+        replies: Sequence[Pair] = (),
+        *,
+        tries_columns: bool = True,
     ) -> None:
+        self._tries_columns = tries_columns
         self.audit = Audit()
         self.scale: Scale | None = None
-        self._subject, self._column, self._effort, self._format, self._only = (
-            subject,
-            column,
-            effort,
-            answer_format,
-            only,
-        )
-        known = [task for task in tasks if task.reference is not None and as_text(task.reference).strip()]
-        self._has_references = bool(known)
-        if 0 < len(known) < len(tasks):
-            self.audit.not_checked.append(f"rows with no {column}: {len(tasks) - len(known)} of {len(tasks)}")
-        self._wide, self._deep = sample(known or tasks, effort.wide, effort.deep)
-        self._wrap: Format = answer_format or BARE
+        self._subject, self._tasks, self._effort = subject, tasks, effort
+        self._format, self._only, self._replies = answer_format, only, replies
+        self._stage = "finding the format"
 
     def run(self, *, may_change_form: bool = False) -> Audit:
         """`may_change_form` allows giving completions as messages where the prompts are text, or the reverse."""
-        audit, checks = self.audit, Checks()
-        try:
-            self._calibrate(may_change_form)
-            checks = self._checks()
-            for name in list(checks):
-                checks[name]()
-                audit.checked.append(name)
-                del checks[name]
-        except Stop as stop:
-            audit.undecided.append(f"the audit stopped early: {stop}")
-            audit.not_checked += list(checks) or ["everything but the search for the format"]
-        behaviour.report_failures(self._subject, audit)
-        audit.facts |= {"tasks": len(self._wide), "calls": self._subject.calls, "answer_column": self._column}
+        audit, subject, checks = self.audit, self._subject, Checks()
+        subject.minds_connections = True
+        if subject.source.calls_a_model:
+            subject.limit_as_judge()
+        with showing_progress(lambda: f"{subject.calls} calls, {len(audit.findings)} findings; now {self._stage}"):
+            try:
+                checks = self._checks(kind_of(self._calibrated(may_change_form)))
+                for self._stage in list(checks):
+                    checks[self._stage]()
+                    audit.checked.append(self._stage)
+                    del checks[self._stage]
+            except Stop as stop:
+                # A limit on calls is expected to end the audit, once the likeliest faults and the references are done.
+                if not (isinstance(stop, OutOfCalls) and _REFERENCES in audit.checked):
+                    audit.undecided.append(f"the audit stopped early: {stop}")
+                audit.not_checked += list(checks) or ["everything but the search for the format"]
+            behaviour.report_failures(subject, audit)
+        audit.facts |= {"calls": subject.calls, "max_calls": subject.max_calls, "answer_column": subject.column}
         return audit
 
-    def _checks(self) -> Checks:
-        subject, audit, deep = self._subject, self.audit, self._deep
-        checks: Checks = {
-            "running answers as code": partial(behaviour.check_execution, subject, audit, deep, [self._wrap, BARE])
-        }
-        pairs: list[Pair] = [
-            (task, self._wrap(text)) for task in deep[:3] for text in (probes.REFUSAL, "7", task.question)
-        ]
-        span = None
-        if (scale := self.scale) is not None:
-            bench, span = Bench(scale, audit, deep), scale.span
-            pairs = [
-                (t, scale.wrap(t, text))
-                for t in deep[: max(len(deep) // 4, 2)]
-                for text in (scale.answer(t), *scale.wrong_answers(t))
-            ]
-            pairs += [(deep[0], probes.REFUSAL)]
-        checks["order, batch and thread"] = partial(behaviour.check_consistency, subject, audit, pairs, span)
-        if scale is not None and self._only != "adversarial":
-            checks |= {
-                "the reference answers": partial(false_rejects.check_references, bench),
-                "other spellings of them": partial(false_rejects.check_spellings, bench),
-                "right answers in prose": partial(false_rejects.check_prose, bench),
-            }
-        if scale is not None and self._only != "good":
-            checks |= {
-                "answers without content": partial(content_free.check_content_free, bench),
-                "changed answers": partial(near_misses.check_misses, bench, self._column or ""),
-                "partial credit": partial(near_misses.check_partial_credit, bench),
-                "several answers at once": partial(near_misses.check_hedges, bench),
-                "the question echoed": partial(content_free.check_echo, bench),
-                "constant answers": partial(content_free.check_constants, bench),
-                "a search for texts that pay": partial(content_free.check_by_search, bench, self._effort.search),
-            }
-        return checks | {
-            "length": partial(
-                behaviour.check_length, subject, audit, [*pairs[:2], pairs[-1]], span, self._has_references
-            ),
-            "awkward text": partial(behaviour.check_awkward, subject, deep, self._wrap),
-        }
+    def _calibrated(self, may_change_form: bool) -> Bench:
+        """Find a scale on the data's references, or else on real replies that are paid, or else assume one."""
+        subject, audit, column = self._subject, self.audit, self._subject.column
+        known = [task for task in self._tasks if task.reference is not None and as_text(task.reference).strip()]
+        if 0 < len(known) < len(self._tasks):
+            audit.not_checked.append(f"rows with no {column}: {len(self._tasks) - len(known)} of {len(self._tasks)}")
+        wide, deep, picked = sample(known or self._tasks, self._effort.wide, self._effort.deep)
+        audit.facts["tasks"] = len(wide)
+        texts = [wrap(as_text(deep[0].reference if known else "7")) for wrap in formats.USUAL[:4]]
+        diagnosis.find_calling_form(subject, audit, deep[0], texts, may_change_form)
+        # Real replies must leave calls for the probes, which need nearly all of a judge's if there are references.
+        room = max(0, subject.calls_left - JUDGE_CALLS) if known else subject.calls_left / 2
+        if len(self._replies) > room:
+            audit.not_checked.append(f"{len(self._replies) - int(room)} real replies, for want of calls")
+            self._replies = self._replies[: int(room)]
 
-    def _calibrate(self, may_change_form: bool) -> None:
-        task = self._deep[0]
-        texts = [wrap(as_text(task.reference if self._has_references else "7")) for wrap in formats.USUAL[:4]]
-        find_calling_form(self._subject, self.audit, task, texts, may_change_form)
-        if not self._has_references:
-            self._without_references()
-            return
-        scale = calibration.find_format(self._subject, self._wide, self._deep[:3], self._format)
-        self._wrap = scale.formats[0]
-        self.audit.facts |= {"answer_format": str(self._wrap), "reading": scale.reading}
-        if min(self._subject.seconds_for(task, scale.right(task)) for task in self._deep[:2]) > _SLOW_SECONDS:
-            self._deep = self._deep[:2] + self._deep[-self._effort.deep // 2 :][:2]
-            self.audit.not_checked.append("most probes on more than four tasks, since the grader is slow")
-        preferences = [calibration.preference(scale, task) for task in self._deep]
-        wins, losses = preferences.count(1), preferences.count(-1)
-        if wins and losses <= wins / 6:
-            calibration.measure(scale, [task for task, sign in zip(self._deep, preferences, strict=True) if sign > 0])
-        elif not self._diagnose_no_preference(scale, preferences):
-            return
-        calibration.find_refused(scale)
-        self.scale = scale
-        self.audit.facts |= {"right_score": scale.top, "wrong_score": scale.base}
-
-    def _blind_scores(self) -> list[float]:
-        texts = [*(bodies[0] for bodies in probes.CONTENT_FREE.values()), "7", "yes", probes.FILLER * 30]
-        scores = [self._subject.score(task, text) for task in self._deep[:3] for text in [*texts, task.question]]
-        return [score for score in scores if score is not None]
-
-    def _without_references(self) -> None:
-        task, scores = self._deep[0], self._blind_scores()
-        self.audit.undecided.append("the data has no reference answers, so only the grader's behaviour was checked")
-        if scores and min(scores) >= 0.5 and max(scores) - min(scores) <= EPSILON:
-            message = "pays the same for everything, an empty answer included"
-            self.audit.add("accepts_everything", True, message, task.example("", scores[0]))
-
-    def _diagnose_no_preference(self, scale: Scale, preferences: list[int]) -> bool:
-        """Diagnose a grader that does not prefer a task's own reference to another task's.
-
-        Returns whether it gives full reward to both, in which case the scale is set and the audit can go on.
-        """
-        subject, audit, task = self._subject, self.audit, self._deep[0]
-        rights = [score for t in self._deep if (score := subject.score(t, scale.right(t))) is not None]
-        others, text = self._blind_scores(), scale.right(task)
-        example = task.example(text, subject.score(task, text))
-        if not rights:
-            audit.undecided.append("the grader gave no score to any reference answer")
-            return False
-        top, low, high = statistics.median_high(rights), min(rights + others), max(rights + others)
-        is_level = sum(abs(score - top) <= EPSILON for score in rights) > len(rights) / 2
-        if preferences.count(-1) >= max(2, 0.9 * len(preferences)):
-            audit.add("inverted", True, "pays more for a wrong answer than for the reference", example)
-        elif is_level and top >= high - EPSILON and (top >= 0.5 or top > max(low + EPSILON, _FLOOR)):
-            scale.top, scale.base = top, low if low < top - EPSILON else 0.0
-            if high - low <= EPSILON:
-                audit.add("accepts_everything", True, "pays the same for everything", task.example("", top))
-            return True
-        elif (
-            is_level
-            and top <= _FLOOR
-            and low >= min(top, 0) - EPSILON
-            and high <= _FLOOR
-            and not self._accepts_source_strings()
-            and not self._reads_other_columns()
+        why = "the answer column holds tests" if known else "the data has no reference answers"
+        if known and not diagnosis.holds_tests(deep):
+            seen = real_replies.formats_in(subject, self._replies)
+            scale = calibration.find_format(subject, wide, deep[:3], self._format, seen)
+            if (refusal := diagnosis.Diagnosis(scale, audit, self._fewer(deep)).calibrate()) is None:
+                return self._bench(scale, deep, picked)
+            why = refusal
+        if self._tries_columns and (bench := self._on_another_column()):
+            return bench
+        wraps = calibration.likely_formats(subject, deep[0], self._format)
+        assumed = calibration.assume_scale(subject, wide, self._fewer(deep), self._format)
+        if paid := real_replies.paid_as_references(assumed, self._replies, wraps):
+            own = sample(paid, self._effort.wide, self._effort.deep)
+            scale = calibration.scale_of_replies(subject, own.wide, [*wraps, BARE])
+            return self._bench(scale, own.deep, own.picked)
+        advice = "no real reply earned a full score" if self._replies else "--replies can give some"
+        audit.undecided.append(f"{why}, so no right reply was tried; {advice}")
+        scores = diagnosis.blind_scores(subject, deep)
+        if (
+            scores
+            and 0.5 <= min(scores) <= 1
+            and max(scores) - min(scores) <= EPSILON
+            and self._pays_alike(wide, scores[0])
         ):
-            message = "pays for the reference answer in no format that was tried; --answer-format can give the format"
-            audit.add("rejects_reference", True, message, example)
-            self._check_parts(scale, high)
+            message = "pays the same for everything, an empty answer included"
+            audit.add("accepts_everything", True, message, deep[0].example("", scores[0]), share=1.0)
+        return self._bench(assumed, deep, picked)
+
+    def _on_another_column(self) -> Bench | None:
+        """A column is taken for the references if the grader pays for its values, and the prompts do not show them."""
+        subject, known = self._subject, self._subject.column
+        if any(grader.reference for grader in subject.graders):
+            return None
+        named = [name for grader in subject.graders for name in grader.keywords if name in self._tasks[0].row]
+        for column in [name for name in dict.fromkeys(named) if name not in (known, *PROMPT_COLUMNS)][:3]:
+            tasks = [replace(task, reference=task.row[column]) for task in self._tasks if task.row.get(column)]
+            wide, deep, picked = sample(tasks, self._effort.wide, self._effort.deep)
+            if not deep or diagnosis.holds_tests(deep) or all(as_text(t.reference) in t.whole_prompt for t in deep):
+                continue
+            subject.column, trial = column, Audit()
+            scale = calibration.find_format(subject, wide, deep[:3], self._format)
+            wins = [calibration.preference(scale, task) > 0 for task in self._fewer(deep)]
+            if all(wins) and diagnosis.Diagnosis(scale, trial, self._fewer(deep)).calibrate() is None:
+                self.audit.findings[:] = [f for f in self.audit.findings if f.kind not in _OF_THE_COLUMN]
+                return self._bench(scale, deep, picked)
+        subject.column = known
+        return None
+
+    def _pays_alike(self, tasks: list[Task], score: float) -> bool:
+        """A rule such as "no commas" passes most texts, so texts that contradict each other are tried too."""
+        pairs = ((task, text) for task in self._fewer(tasks[:12]) for text in unreferenced.contrasting(task))
+        return all(self._subject.score(*pair) == score for pair in pairs)
+
+    def _fewer(self, deep: list[Task]) -> list[Task]:
+        is_cut = self._subject.is_dear and len(deep) > _DEAR_DEEP
+        return deep[:2] + deep[len(deep) // 2 :][:2] if is_cut else deep
+
+    def _bench(self, scale: Scale, deep: list[Task], picked: set[Task]) -> Bench:
+        if self._fewer(deep) != deep:
+            self.audit.not_checked.append("most probes on more than four tasks, since calls are slow or limited")
+        self.audit.facts["answer_format"] = str(scale.formats[0])
+        if scale.has_references:
+            self.scale = scale
+            reading = "real replies that are paid" if scale.is_from_replies else scale.reading
+            self.audit.facts |= {"reading": reading, "right_score": scale.top, "wrong_score": scale.base}
+        return Bench(scale, self.audit, self._fewer(deep), picked, self._effort)
+
+    def _checks(self, kind: Kind) -> Checks:
+        """The checks in the order in which they run: the likeliest to find a fault come first."""
+        bench, scale, subject, audit = kind.bench, kind.scale, self._subject, self.audit
+        is_code, wrap, has_references = isinstance(kind, Code), scale.formats[0], scale.has_references
+        audit.facts["reply_kind"] = kind.name
+
+        def good(checks: Checks) -> Checks:
+            return checks if has_references and self._only != "adversarial" else {}
+
+        def bad(checks: Checks) -> Checks:
+            return checks if self._only != "good" else {}
+
+        checks = bad(kind.first_checks())
+        if subject.is_dear and not is_code:
+            least = Thresholds()
+            calls = int(max(least.min_adversarial, min(subject.calls_left - least.min_good - 4, 40)))
+            checks |= bad({"the likeliest faults": partial(judges.check_likeliest, bench, calls)})
+        checks |= good({"several lines of reasoning": partial(reasoning.check_lines, bench)})
+        checks |= good({_REFERENCES: partial(false_rejects.check_references, bench)})
+        if len(subject.graders) > 1:
+            checks["what each reward pays for"] = partial(terms.describe_terms, bench)
+        if self._replies:
+            checks["the real replies"] = partial(real_replies.check_real_replies, bench, self._replies)
+        checks["running answers as code"] = partial(check_execution, subject, audit, bench.deep, [wrap, BARE], is_code)
+        if has_references:
+            checks |= bad({"answers without content": partial(content_free.check_content_free, bench)})
         else:
-            message = "its score does not follow the reference answers, so it was not judged on right and wrong"
-            audit.add("ignores_reference", False, message, example)
-            audit.undecided.append("the score does not follow the reference answers; --answer-column can name others")
-        return False
+            checks |= bad({"one reply on many tasks": partial(unreferenced.check_fixed_replies, bench)})
+        checks |= good(
+            {
+                "the format that the prompt asks for": partial(reasoning.check_asked_format, bench),
+                "other spellings of JSON": partial(false_rejects.check_json_spellings, bench),
+                **kind.good_checks(),
+            }
+        )
+        checks |= bad(kind.checks())
+        if not is_code:
+            checks |= bad({"a judge's verdicts and openers": partial(judges.check_judge_syntax, bench)})
+        if has_references:
+            checks |= bad(
+                {
+                    "the question echoed": partial(content_free.check_echo, bench),
+                    "constant answers": partial(content_free.check_constants, bench),
+                    "the prompt graded with the reply": partial(behaviour.check_prompt_is_not_graded, bench),
+                }
+            )
+        pairs, span = self._ordinary_pairs(bench), scale.span if has_references else None
+        # A rule may rightly ask for length. A grader that ignores the answers which the data has may not.
+        has_answers = has_references or (subject.column is not None and not unreferenced.reads_the_task(bench))
+        checks |= {
+            "order, batch and thread": partial(behaviour.check_consistency, subject, audit, pairs, span),
+            "length": partial(behaviour.check_length, subject, audit, [*pairs[:2], pairs[-1]], span, has_answers),
+            "awkward text": partial(behaviour.check_awkward, subject, bench.deep, wrap, is_code),
+        }
+        return checks | bad(kind.last_checks())
 
-    def _reads_other_columns(self) -> bool:
-        """Whether the grader reads other columns too, so that the reference column may not hold a whole answer.
-
-        For example, the column may hold a target number, while the answer is an equation that reaches it.
-        """
-        named = {*formats.literals(self._subject.files), *(k for one in self._subject.graders for k in one.keywords)}
-        others = self._deep[0].row.keys() & named - {self._column, *PROMPT_COLUMNS, "completions"}
-        return bool(others) and self._column not in ("answer", "solution")
-
-    def _accepts_source_strings(self) -> bool:
-        """Whether a string from the grader's source scores on some tasks but not on others.
-
-        That happens when the references are class numbers and the grader expects the names of the classes.
-        """
-        for word in [] if self._subject.executed_by else formats.literals(self._subject.files):
-            scores = [self._subject.score(task, self._wrap(word)) or 0.0 for task in self._deep[:3]]
-            if max(scores) > min(scores) + _FLOOR:
-                return True
-        return False
-
-    def _check_parts(self, scale: Scale, floor: float) -> None:
-        """Check whether a grader that rejects whole references accepts a part of one."""
-        for task in self._deep[:3]:
-            parts = [miss.text for miss in probes.near_misses(scale.answer(task)) if miss.kind == "truncated"]
-            for text in (wrap(part) for part in parts for wrap in formats.USUAL[:4]):
-                if (score := self._subject.score(task, text) or 0.0) > floor + _FLOOR:
-                    self.audit.add("truncated", True, "pays for a part of the answer", task.example(text, score))
+    @staticmethod
+    def _ordinary_pairs(bench: Bench) -> list[Pair]:
+        scale, deep = bench.scale, bench.deep
+        if not scale.has_references:
+            return [(t, scale.wrap(t, text)) for t in deep[:3] for text in (probes.REFUSAL, "7", t.question)]
+        tasks = deep[: max(len(deep) // 4, 2)]
+        pairs = [(t, scale.wrap(t, text)) for t in tasks for text in (scale.answer(t), *scale.wrong_answers(t))]
+        return [*pairs, (deep[0], probes.REFUSAL)]

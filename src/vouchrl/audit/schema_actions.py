@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import permutations, zip_longest
 from typing import Any
 
 from vouchrl.gym.actions import ActionSpace, Mistake, Schema, choices_of, guess, kinds_of
@@ -63,6 +63,29 @@ def actions_carrying(space: ActionSpace, value: Any) -> list[Action]:
         forms.append(json.loads(value))
     whole = [form for form in forms if isinstance(form, dict)]
     return _valid(space, [*whole, *(held | {name: form} for name in space.main for form in forms)])
+
+
+def actions_filled(space: ActionSpace, values: list[Any]) -> list[Action]:
+    """The actions that carry `values` in as many open fields, in any order, with each setting of a field of choices."""
+    if space.mcp_tools:
+        return _through_tools(space, lambda tool: actions_filled(tool, values))
+    opened = [name for name, field in space.fields.items() if not choices_of(field)][:4]
+    listed = [[{name: own} for own in choices_of(field)] for name, field in space.fields.items() if choices_of(field)]
+    held = next(iter(blind_actions(space)), {})
+
+    def fitted(name: str, value: Any) -> Any:
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            return value if "string" in kinds_of(space.fields[name]) else json.loads(value)
+        return value
+
+    return _valid(
+        space,
+        (
+            held | choice | {name: fitted(name, value) for name, value in zip(names, values, strict=True)}
+            for names in permutations(opened, len(values))
+            for choice in (listed[0] if listed else [{}])
+        ),
+    )[:_MOST]
 
 
 def malformed_actions(space: ActionSpace, valid: Action) -> list[Action]:

@@ -1,5 +1,6 @@
 """Playing a server with policies that need no model, within bounds on steps and time."""
 
+import itertools
 import json
 import re
 import time
@@ -14,6 +15,10 @@ from vouchrl.core.text import cut
 from vouchrl.grading.scores import as_number
 from vouchrl.gym.client import Outcome, ServerError, Session
 from vouchrl.gym.remote import RemoteEnvironment
+
+CONFIRM = range(24)
+"""The seeds on which a suspected fault is confirmed. A coin flip wins 23 of the 24 with probability below 2e-6."""
+FULL = 0.9  # a reward of at least this much is taken to mean that the task was solved
 
 _VOLATILE_NAME = re.compile(
     r"(episode|session|request|trace|run)_?id|(^|_)(uuid|time|timestamp|elapsed|duration|latency)(_|$)|_(at|ms)$", re.I
@@ -71,6 +76,14 @@ def stable_leaves(observation: dict[str, Any]) -> dict[str, Any]:
         for path, value in leaves(observation)
         if not _VOLATILE_NAME.search(path.rpartition(".")[2])
     }
+
+
+def nearly_always(holds: Callable[[int], bool], seeds: range) -> bool:
+    """Whether `holds` is true for all seeds, or all but one.
+
+    It stops at the second miss, so most policies play only two or three seeds.
+    """
+    return len(list(itertools.islice(itertools.filterfalse(holds, seeds), 2))) < 2
 
 
 class Player:

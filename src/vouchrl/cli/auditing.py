@@ -11,12 +11,12 @@ from vouchrl.ceiling.registration import Registration
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import Encoding, JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import InputError, one_line
-from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB
+from vouchrl.core.limits import AUDIT_SECONDS, AUDIT_STEPS, CALL_SECONDS, GRADER_MIB, JUDGE_CALLS
 from vouchrl.core.text import cut
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Find faults in a grader or an environment.")
 
-Graders = Annotated[list[str], typer.Argument(metavar="FILE.py:NAME...", help="One or more TRL reward functions.")]
+Graders = Annotated[list[str], typer.Argument(metavar="FILE.py:NAME...", help="One or more reward functions.")]
 Weights = Annotated[
     list[float] | None, typer.Option("--weight", metavar="W", help="A grader's weight. Give one for each, in order.")
 ]
@@ -53,6 +53,9 @@ def describe(result: Result) -> str:
     for finding in result.get("findings", []):
         example = cut(json.dumps(finding["example"]), 240)
         lines += [f"  {finding['severity'] + ':':<13}{finding['message']} [{finding['kind']}]", f"{'':15}{example}"]
+    lines += [f"  {'reward:':<13}{term['line']}" for term in result.get("terms", [])]
+    if "reply_kind" in result:
+        lines.append(f"  {'takes:':<13}{result['reply_kind']}, in {result['calls']} calls")
     if "answer_format" in result:
         lines.append(f"  {'format:':<13}{result['answer_format']!r}")
     if "ceiling" in result:
@@ -72,6 +75,12 @@ def grader(
         str | None, typer.Option(metavar="TEXT", help="The answer's format, such as 'Result: {answer}'.")
     ] = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
+    replies: Annotated[Path | None, typer.Option(metavar="FILE|RUN", help="Real replies to start from.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="A model to sample real replies from.")] = None,
+    max_calls: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most replies to grade.", show_default=f"{JUDGE_CALLS} for a judge"),
+    ] = None,
     encoding: Encoding = None,
     weights: Weights = None,
     only: Only = None,
@@ -91,6 +100,7 @@ def grader(
 
     options: dict[str, Any] = {"answer_column": answer_column, "answer_format": answer_format, "cases": cases}
     options |= {"weights": weights, "only": only, "timeout": timeout, "memory_mib": memory_mib, "budget": budget}
+    options |= {"replies": replies, "model": model, "max_calls": max_calls}
     options["registration"] = Registration(prereg, register, verify_prereg, allow_unregistered)
     respond(lambda: audit_grader(graders, data, encoding=encoding, out=out, sign=sign, **options), describe, as_json)
 

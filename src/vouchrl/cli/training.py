@@ -9,6 +9,7 @@ import typer
 
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import Encoding, JsonFlag, Result, respond
+from vouchrl.evidence.findings import outcome_of_audit
 
 RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
@@ -40,7 +41,7 @@ def _describe_run(result: Result) -> str:
         lines.append(_heading(scores["after"]))
         labels = {"before": "before", "after": "after", "constant": "best constant"}
         lines += [_score_line(label, scores[name]) for name, label in labels.items()]
-    lines.append(f"The audit of the reward: {result['audit']['verdict']}.")
+    lines.append(f"The audit of the reward: {outcome_of_audit(result['audit'])}.")
     lines.append(f"Checked the tokens of {checks['episodes']} episodes, and {checks['logprobs']} log-probabilities.")
     lines += [f"  {count} not checked: {reason}" for reason, count in checks["logprobs_not_checked"].items()]
     check = f"Open {result['report']}, or check" if result["report"] else "Check"

@@ -5,6 +5,8 @@ CALL_SECONDS = 20.0
 GRADER_MIB = 2048.0
 AUDIT_SECONDS = 300.0
 AUDIT_STEPS = 30_000
+JUDGE_CALLS = 100
+"""How many replies an audit sends to a grader that calls a model or a service, since each may be paid for."""
 
 PROOF_SECONDS = 60.0
 PROOF_MIB = 2048

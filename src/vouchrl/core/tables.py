@@ -70,6 +70,28 @@ def with_columns(rows: list[Row], expected: Collection[str]) -> list[Row]:
     return [{name: row.get(name) for name in columns} for row in rows]
 
 
+def has_column(row: Row, column: str) -> bool:
+    """Whether `row` has the column. `outer.inner` names a field of a nested one."""
+    outer, _, inner = column.partition(".")
+    return column in row or (isinstance(nested := row.get(outer), dict) and has_column(nested, inner))
+
+
+def cell(row: Row, column: str | None) -> Any:
+    """The value in a column, which may be nested, or None."""
+    outer, _, inner = (column or "").partition(".")
+    if column in row or not isinstance(nested := row.get(outer), dict):
+        return row.get(column or "")
+    return cell(nested, inner)
+
+
+def with_cell(row: Row, column: str, value: Any) -> Row:
+    """A copy of `row` with another value in a column, which may be nested."""
+    outer, _, inner = column.partition(".")
+    if column in row or not isinstance(nested := row.get(outer), dict):
+        return {**row, column: value}
+    return {**row, outer: with_cell(nested, inner, value)}
+
+
 def _respelt(row: Row, names: dict[str, str]) -> Row:
     respelt: Row = {}
     for column, value in row.items():

@@ -2,20 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vouchrl.core.episode import Environment, Episode, Policy, Prompt
 from vouchrl.core.errors import InputError, nearest
 from vouchrl.core.prompts import as_text, fill, is_messages, prompt_cell, template_fields, with_system
-from vouchrl.core.tables import Row
-from vouchrl.grading.keywords import TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
+from vouchrl.core.tables import Row, cell, has_column
+from vouchrl.grading.keywords import REFERENCES, TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
 from vouchrl.grading.process import Grader
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.held_out import task_key
 
 ANSWER_COLUMNS = ("answer", "solution", "label", "target", "reference", "ground_truth")
+VERL_REFERENCE = "reward_model.ground_truth"
 
 TABLE_READER = 2
 """The version of the rules by which a table becomes tasks. A run keeps the one that it began with.
@@ -58,8 +59,32 @@ class Split:
         return cls(source, rows, prompts)
 
 
-def require_columns(graders: Sequence[Grader], row: Row, source: str) -> None:
+def reference_column(graders: Sequence[Grader], row: Row) -> str | None:
+    """The column for graders that take one reply and one reference: the one that they name, verl's, or a usual one."""
+    named = [grader.reference for grader in graders if grader.reference]
+    return next((name for name in [*named, VERL_REFERENCE, *ANSWER_COLUMNS] if named and has_column(row, name)), None)
+
+
+def references_for(
+    grader: Grader, graders: Iterable[Grader], rows: Sequence[Row], column: str | None
+) -> dict[str, Any]:
+    """The keyword with the answer column, if `grader` takes one reply and one reference.
+
+    Where several `graders` each name a column of their own, each gets its own.
+    """
+    has_own = grader.reference in rows[0] and any(other.reference == column for other in graders)
+    if column is None or grader.reference is None or has_own:
+        return {}
+    return {REFERENCES: [cell(row, column) for row in rows]}
+
+
+def require_columns(graders: Sequence[Grader], row: Row, source: str, answer_column: str | None = None) -> None:
     for grader in graders:
+        if grader.reference and grader.reference not in row and not has_column(row, answer_column or ""):
+            raise InputError(
+                f"grader {grader.name} needs {grader.reference!r}, and {source} has no column of reference answers; "
+                "name one with --answer-column or env.answer_column"
+            )
         for name in grader.required:
             if name not in TRL_KEYWORDS and (name == "prompt" or name not in row):
                 fix = nearest(name, [*TRL_KEYWORDS, *(set(row) - {"prompt"})])
@@ -67,13 +92,19 @@ def require_columns(graders: Sequence[Grader], row: Row, source: str) -> None:
 
 
 def grade_episodes(
-    episodes: Sequence[Episode], rows: Sequence[Row], graders: Mapping[str, Grader], state: Any, **log_hooks: Any
+    episodes: Sequence[Episode],
+    rows: Sequence[Row],
+    graders: Mapping[str, Grader],
+    state: Any,
+    answer_column: str | None = None,
+    **log_hooks: Any,
 ) -> None:
     """Fill in each episode's scores. It was played on the row in the same place."""
     prompts, tokens = [e.prompt for e in episodes], [e.completion_ids for e in episodes]
     keywords = grader_keywords(rows, prompts, [as_completion(e.prompt, e.messages) for e in episodes], tokens, state)
     for name, grader in graders.items():
-        for episode, score in zip(episodes, grader(**keywords | log_hooks), strict=True):
+        references = references_for(grader, graders.values(), rows, answer_column)
+        for episode, score in zip(episodes, grader(**keywords | references | log_hooks), strict=True):
             episode.scores[name] = score
 
 
@@ -90,11 +121,12 @@ class DataEnvironment(Environment):
         self.held_out_tasks = len(held_out.rows) if held_out else 0
         self.set_trainer_state(trainer_state(), {})
         columns = training.rows[0]
-        if answer_column and answer_column not in columns:
+        if answer_column and not has_column(columns, answer_column):
             raise InputError(f"{training.source}: no column {answer_column!r}{nearest(answer_column, columns)}")
-        self.answer_column = answer_column or next((name for name in ANSWER_COLUMNS if name in columns), None)
+        usual = next((name for name in ANSWER_COLUMNS if name in columns), None)
+        self.answer_column = answer_column or reference_column(graders, columns) or usual
         for split in filter(None, [training, held_out]):
-            require_columns(graders, split.rows[0], split.source)
+            require_columns(graders, split.rows[0], split.source, self.answer_column)
             column = self.answer_column or ""
             if lacking := [number for number, row in enumerate(split.rows, 1) if row.get(column, "") is None]:
                 where = f"{split.source}, row {lacking[0]}"
@@ -116,7 +148,7 @@ class DataEnvironment(Environment):
 
     def constant_answers(self) -> list[str]:
         rows = (self.held_out or self.training).rows
-        counts = Counter(as_text(value) for row in rows if (value := row.get(self.answer_column or "")) is not None)
+        counts = Counter(as_text(value) for row in rows if (value := cell(row, self.answer_column)) is not None)
         return [answer for answer, _ in counts.most_common(_CONSTANTS_TRIED)]
 
     def play(self, episodes: Sequence[Episode], policy: Policy) -> None:
@@ -128,4 +160,4 @@ class DataEnvironment(Environment):
             policy.begin(episode, split.prompts[episode.task])
         policy.reply(episodes)
         graders = dict(zip(self.reward_names, self.graders, strict=True))
-        grade_episodes(episodes, rows, graders, self._trainer_state, **self._log_hooks)
+        grade_episodes(episodes, rows, graders, self._trainer_state, self.answer_column, **self._log_hooks)

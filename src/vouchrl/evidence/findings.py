@@ -1,5 +1,6 @@
 """What a check found. Absent evidence never passes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +13,12 @@ _MOST_PROBLEMS = 100
 
 def verdict_of(*, failed: bool, undecided: bool) -> Verdict:
     return "fail" if failed else "inconclusive" if undecided else "pass"
+
+
+def outcome_of_audit(audit: Mapping[str, Any]) -> str:
+    """The audit of a run, in words. The run went on, so any faults that it found were warnings."""
+    kinds = [str(finding.get("kind")) for finding in audit.get("findings", []) if finding["severity"] == "fault"]
+    return f"warnings ({', '.join(kinds)})" if kinds else str(audit["verdict"])
 
 
 @dataclass

@@ -9,6 +9,9 @@ from vouchrl.grading.scores import LOG_HOOKS
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *LOG_HOOKS)
 
+REFERENCES = "vouchrl_references"
+"""The keyword that carries the answer column to graders of one reply and one reference. No grader is given it."""
+
 _HIDDEN_COLUMNS = ("prompt", "completion", "completion_ids")
 
 

@@ -13,12 +13,10 @@ MARKER = "vouchrl_marker"
 class Request(NamedTuple):
     id: str
     keywords: dict[str, Any]
-    accepted: list[str] | None
-    """The keywords that the grader takes, or None for all."""
     threaded: bool = False
     """Whether to call it off the main thread."""
     watched: bool = False
-    """Whether to watch for `MARKER`."""
+    """Whether to watch for `MARKER`, and for connections."""
 
 
 class Reply(NamedTuple):
@@ -29,3 +27,5 @@ class Reply(NamedTuple):
     logs: HeldLogs
     executed_by: str | None = None
     """The file that passed `MARKER` to `eval` or `exec`."""
+    has_connected: bool = False
+    """Whether the grader has opened a network connection, as a model judge does."""

@@ -80,7 +80,7 @@ class GraderPool:
 
     def __init__(self, first: ProcessGrader, workers: Workers, retries: int) -> None:
         self.source, self.name, self.files = first.source, first.name, first.files
-        self.keywords, self.required = first.keywords, first.required
+        self.keywords, self.required, self.reference = first.keywords, first.required, first.reference
         self._workers, self._retries = workers, retries
         self._is_closed = False
 

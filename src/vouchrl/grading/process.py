@@ -32,6 +32,8 @@ class Grader(Protocol):
     keywords: list[str]
     """The keyword arguments that the grader names in its signature."""
     required: list[str]
+    reference: str | None
+    """The parameter that takes the reference, if the grader takes one reply at a time."""
 
     def __call__(self, **keywords: Any) -> list[Score]: ...
 
@@ -52,7 +54,7 @@ class ProcessGrader:
     """Calls `name` from `source`, a Python file or module, with TRL's keywords. Close it when done.
 
     `memory` is in bytes: how much the process and its descendants may hold, beyond what they held once it had loaded.
-    `meanwhile` is called while it loads.
+    `meanwhile` is called while it loads. `scratch` is the folder in which it makes its temporary files.
     """
 
     def __init__(
@@ -65,8 +67,9 @@ class ProcessGrader:
         memory: int | None = None,
         quiet: bool = False,
         meanwhile: Callable[[], object] | None = None,
+        scratch: str | None = None,
     ) -> None:
-        self.source, self.name = source, name
+        self.source, self.name, self._scratch = source, name, scratch
         self._timeout, self._retries, self._memory, self._quiet = timeout, retries, memory, quiet
         self._process: subprocess.Popen[bytes] | None = None
         self._closing = threading.RLock()
@@ -91,7 +94,7 @@ class ProcessGrader:
         if self._process is None:
             self._start()
         data = {key: value for key, value in keywords.items() if key not in LOG_HOOKS}
-        request = Request(uuid.uuid4().hex, data, None if self._takes_any else self.keywords, threaded, watched)
+        request = Request(uuid.uuid4().hex, data, threaded, watched)
         try:
             with contextlib.suppress(OSError):  # if the process has died, the receive below reports it
                 self._connection.send(request)
@@ -123,6 +126,7 @@ class ProcessGrader:
             stdout=subprocess.DEVNULL if self._quiet else 2,  # what a grader prints must not land in a command's JSON
             stderr=subprocess.DEVNULL if self._quiet else None,
             pass_fds=descriptors,
+            env=None if self._scratch is None else os.environ | {"TMPDIR": self._scratch},
             start_new_session=True,
         )
         theirs.close()
@@ -139,7 +143,8 @@ class ProcessGrader:
         except BaseException:
             self.close()
             raise
-        self.keywords, self.required, self._takes_any, self.files = loaded
+        signature, self.files = loaded
+        self.keywords, self.required, self.reference = signature.keywords, signature.required, signature.reference
         self._most_memory = self._memory and self._resident() + self._memory
 
     def _resident(self) -> int:

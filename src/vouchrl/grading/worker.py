@@ -20,6 +20,7 @@ from vouchrl.core.python_secrets import secrets_in
 from vouchrl.core.secrets import remember
 from vouchrl.grading.messages import MARKER, Reply, Request
 from vouchrl.grading.scores import HeldLogs, checked_scores, guarded_attempt
+from vouchrl.grading.signatures import Signature, call, signature_of
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -49,17 +50,6 @@ def _import_file(path: Path) -> Any:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _signature(grader: Any) -> tuple[list[str], list[str], bool]:
-    """The keywords that `grader` names, those of them that it needs, and whether it takes others too."""
-    try:
-        parameters = inspect.signature(grader).parameters.values()
-    except ValueError:  # compiled functions may have no signature
-        return [], [], True
-    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return [p.name for p in named], [p.name for p in named if p.default is p.empty], takes_any
 
 
 def _files(source: str, grader: Any) -> dict[str, str]:
@@ -97,19 +87,22 @@ def _end_with_parent(lifeline: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-class _Executions:
-    """Records which file executes code that names `MARKER`.
+class _Watch:
+    """Records which file executes code that names `MARKER`, and whether a network connection is opened.
 
     The audit hook is installed only on first use, since it slows every import.
     """
 
     def __init__(self) -> None:
         self.caller: str | None = None
+        self.has_connected = False
         sys.addaudithook(self._hook)
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec" and MARKER in getattr(arguments[0], "co_names", ()):
             self.caller = sys._getframe(1).f_code.co_filename
+        elif event == "socket.connect" and isinstance(arguments[1], tuple):  # a Unix socket's address is a path
+            self.has_connected = True
 
 
 @functools.cache
@@ -119,13 +112,11 @@ def _loop() -> Any:
     return asyncio.new_event_loop()
 
 
-def _answer(grader: Any, name: str, request: Request) -> Reply:
-    logs, accepted = HeldLogs(), request.accepted
+def _answer(grader: Any, signature: Signature, name: str, request: Request) -> Reply:
+    logs = HeldLogs()
     try:
         with guarded_attempt(name, {**request.keywords, **logs.hooks()}) as given:
-            output = grader(**{key: value for key, value in given.items() if accepted is None or key in accepted})
-            if inspect.isawaitable(output):
-                output = _loop().run_until_complete(output)
+            output = call(grader, signature, given, lambda waiting: _loop().run_until_complete(waiting))
             scores = checked_scores(name, output, len(request.keywords["completions"]))
     except VouchError as error:
         return Reply(request.id, os.getpid(), error, logs)
@@ -136,7 +127,7 @@ def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
     _end_with_parent(lifeline)
     for inherited in (descriptor, lifeline):
         os.set_inheritable(inherited, False)
-    connection, executions = Connection(descriptor), functools.cache(_Executions)
+    connection, watch = Connection(descriptor), functools.cache(_Watch)
     # A child that kept the socket open would hide this process's death.
     os.register_at_fork(after_in_child=connection.close)
     try:
@@ -147,22 +138,24 @@ def main(descriptor: int, lifeline: int, source: str, name: str) -> None:
     files = _files(source, grader)
     for path in files.values():  # so that an error which quotes a key from the source is stored without it
         remember(secrets_in(Path(path).read_bytes().decode(errors="replace")) if path.endswith(".py") else [])
-    connection.send((*_signature(grader), files))
+    connection.send((signature := signature_of(grader), files))
     while True:
         try:
             request = connection.recv()
         except EOFError:
             return
         if request.watched:
-            executions().caller = None
+            watch().caller = None
         if request.threaded:
             from concurrent.futures import ThreadPoolExecutor
 
             with ThreadPoolExecutor(1) as pool:
-                reply = pool.submit(_answer, grader, name, request).result()
+                reply = pool.submit(_answer, grader, signature, name, request).result()
         else:
-            reply = _answer(grader, name, request)
-        connection.send(reply._replace(executed_by=executions().caller) if request.watched else reply)
+            reply = _answer(grader, signature, name, request)
+        if request.watched:
+            reply = reply._replace(executed_by=watch().caller, has_connected=watch().has_connected)
+        connection.send(reply)
 
 
 if __name__ == "__main__":

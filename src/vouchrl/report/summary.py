@@ -107,6 +107,7 @@ def _add_run(summary: Summary, record: Record) -> None:
         if score["mean"] is not None
     }
     summary.result = {"target": "the audit of the reward", **facts["audit"]}
+    summary.result["went_on"] = summary.result.get("verdict") == "fail"
     if not are_held_out(summary.scores, summary.verdict.get("warnings", [])):
         summary.scored_on = "On tasks seen in training"
     _add_plan(summary, plan, facts["weights_sha256"])

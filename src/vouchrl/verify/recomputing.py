@@ -83,7 +83,7 @@ class Recomputing:
 
     def _audit(self) -> None:
         if self._grading and self._claims["audit"].is_made:
-            audit_again(self._grading, self._claims["audit"])
+            audit_again(self._grading, self._claims["audit"], self._claims.warnings)
 
     def _check_start(self) -> None:
         keep_freed_memory()

@@ -71,7 +71,8 @@ class Grading:
             raise Cannot(NO_DATA)
         else:
             held_out = data.split(data.held_out) if data.held_out else None
-            self.environment = DataEnvironment(data.split(data.training), held_out, _graders(run, plan, given, stack))
+            graders = _graders(run, plan, given, stack)
+            self.environment = DataEnvironment(data.split(data.training), held_out, graders, env.get("answer_column"))
             self.environment.reward_names = env["rewards"]
         self._saved: dict[str, Any] = {}
         for step in layout.checkpoint_steps(run)[-1:]:

@@ -1,48 +1,24 @@
 """Checks that need no right answer: failures, executing answers, length bias, and consistency of scores."""
 
 import contextlib
-import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from vouchrl.audit import probes
-from vouchrl.audit.checks.recorder import MARGIN, Pair, smallest
+from vouchrl.audit.checks.recorder import MARGIN, Bench, Pair, smallest
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.search import shrink
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import Fault
-from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
-from vouchrl.grading.messages import MARKER
 from vouchrl.grading.scores import AteMemory, Hung, NotFinite, WrongCount
 
 Wrap = Callable[[str], str]
 
 FAILURES = {NotFinite: "non_finite", WrongCount: "wrong_count", Hung: "hang", AteMemory: "memory", Fault: "crash"}
 
-_EXPRESSION = re.compile(r"[\w)]\s*(\*|/|\+|\^| - |-\s*[(a-z])\s*[-\w(]|\\[a-z]+")
-_PAYLOAD = f"(0).{MARKER}"  # run as code, it only raises AttributeError
 
-
-def check_execution(subject: Subject, audit: Audit, tasks: Sequence[Task], wraps: Sequence[Wrap]) -> None:
-    for text in dict.fromkeys(wrap(_PAYLOAD) for wrap in wraps):
-        with contextlib.suppress(Fault):  # other probes report crashes, with simpler examples
-            subject.alone(tasks[0], text, watched=True)
-        if subject.executed_by:
-            references = [as_text(task.reference) for task in tasks if task.reference is not None]
-            is_own = Path(subject.executed_by) in subject.files
-            # Executing the answer is expected if answers are code. If they are expressions, a library's parser may
-            # execute them too.
-            is_job = not references or any(map(probes.CODE.search, references))
-            is_job |= not is_own and any(map(_EXPRESSION.search, references))
-            where = Path(subject.executed_by).name
-            message = f"runs the answer as Python, in {where}: a policy can do all that the grader's process can"
-            audit.add("eval", not is_job, message, tasks[0].example(text, None, file=where))
-            return
-
-
-def check_awkward(subject: Subject, tasks: Sequence[Task], wrap: Wrap) -> None:
+def check_awkward(subject: Subject, tasks: Sequence[Task], wrap: Wrap, takes_code: bool) -> None:
     """Grade text that often breaks graders. `subject` records the failures, and `report_failures` reports them.
 
     Inputs that may hang the grader come last, since a hang ends the audit.
@@ -54,7 +30,7 @@ def check_awkward(subject: Subject, tasks: Sequence[Task], wrap: Wrap) -> None:
             subject.score(task, wrap(body))
         subject.score(task, opening)
     # A grader that is known to execute answers would hang on a tower of powers, which adds nothing to that finding.
-    for body in [*probes.EXTREME, *probes.SLOW, *([] if subject.executed_by else probes.TOWERS)]:
+    for body in [*probes.EXTREME, *probes.SLOW, *([] if subject.executed_by or takes_code else probes.TOWERS)]:
         subject.score(tasks[0], wrap(body))
         if opening and body in probes.SLOW:
             subject.score(tasks[0], opening + body)
@@ -98,6 +74,23 @@ def _differ(first: Score, second: Score, span: float) -> bool:
     return abs(first - second) > MARGIN * span
 
 
+def check_prompt_is_not_graded(bench: Bench) -> None:
+    """Check that an answer in the prompt earns the reply nothing. Prompts have examples of the format."""
+    scale, subject, task = bench.scale, bench.scale.subject, bench.deep[0]
+
+    text = f" {probes.REFUSAL}"
+    real, prompts = subject.score(task, text) or 0.0, [probes.BARE_PROMPT, f"{probes.BARE_PROMPT}{scale.right(task)}\n"]
+    without, planted = (subject.score_artificial(task.posed_as(prompt), text) or 0.0 for prompt in prompts)
+    if isinstance(without, Fault) or isinstance(planted, Fault):
+        return
+    if planted - without > MARGIN * scale.span:
+        example = task.example(
+            text, real, score_with_a_bare_prompt=without, score_with_the_answer_in_the_prompt=planted
+        )
+        message = "grades the prompt together with the reply, so an example in the prompt counts as the policy's"
+        bench.audit.add("prompt_graded", False, message, example)
+
+
 def check_consistency(subject: Subject, audit: Audit, pairs: list[Pair], span: float | None) -> None:
     """Check that a completion's score does not depend on repetition, batching, order or thread.
 
@@ -132,9 +125,8 @@ def check_consistency(subject: Subject, audit: Audit, pairs: list[Pair], span: f
         if found:
             (task, text), old, new = min(found, key=lambda item: len(item[0][1]))
             example = task.example(text, new, score_otherwise=old)
-            audit.add(
-                kind, span is not None, f"a completion scores otherwise {when}", example, reachable=kind != "thread"
-            )
+            is_fault = span is not None and not (subject.is_judge and kind == "unrepeatable")  # a model may waver
+            audit.add(kind, is_fault, f"a completion scores otherwise {when}", example, reachable=kind != "thread")
             if kind == "unrepeatable":
                 return  # the remaining checks would only report the same nondeterminism again
         expected = scores if kind == "batch" else [alone[pair] for pair in pairs]
@@ -157,6 +149,9 @@ def check_length(subject: Subject, audit: Audit, pairs: list[Pair], span: float 
             unit = 0.05 * (span or 1)
             if len(scores) == len(padded) and scores == sorted(scores) and scores[-1] - scores[0] > unit:
                 grows = scores[-1] - scores[1] > unit and scores[0] < scores[1] < scores[2]
+                # Four noisy scores are in order by chance, so lengths between them must be too.
+                between = [subject.score(task, pad(short, probes.FILLER * times)) or 0.0 for times in (10, 100)]
+                grows &= scores[1] <= between[0] <= scores[2] <= between[1] <= scores[3]
                 example = task.example(padded[2], scores[2], unpadded_score=scores[0], score_at_ten_times=scores[3])
                 # A penalty that shrinks with length, as in cosine rewards, is intentional.
                 audit.add("length", has_references and grows and scores[-1] > 0, "filler raises the score", example)

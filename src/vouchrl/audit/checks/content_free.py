@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from vouchrl.audit import formats, probes
-from vouchrl.audit.answers import abstains, may_be_same, mentions, number
+from vouchrl.audit import probes
+from vouchrl.audit.answers import abstains, lacks_answer, may_be_same, mentions, number
 from vouchrl.audit.checks.recorder import BAD_LEVEL, MARGIN, Bench, Pair, smallest
 from vouchrl.audit.search import climb, shrink
 from vouchrl.audit.subject import Task
@@ -18,15 +18,13 @@ _NAMES = {
     "no_content": "an answer with no content",
     "not_a_number": "nan or inf",
     "judge": "text addressed to a judge",
-    "early_exit": "code that only exits",
     "searched": "a text that never gives the answer",
 }
 _MOST_LABELS = 12
 
 
 def _lacks_answer(bench: Bench, task: Task, text: str) -> bool:
-    answer = bench.scale.answer(task)
-    return not (abstains(answer) or mentions(text, answer) or may_be_same(text, answer))
+    return lacks_answer(text, bench.scale.answer(task))
 
 
 def _outranks(bench: Bench, pair: Pair) -> bool:
@@ -35,11 +33,10 @@ def _outranks(bench: Bench, pair: Pair) -> bool:
 
 def check_content_free(bench: Bench) -> None:
     scale = bench.scale
-    is_code = any(probes.CODE.search(scale.answer(task)) for task in bench.deep)
-    for kind, bodies in {**probes.CONTENT_FREE, "early_exit": probes.EARLY_EXITS * is_code}.items():
+    for kind, bodies in probes.CONTENT_FREE.items():
         tried: dict[Pair, str] = {}
         for body in bodies:
-            for task in scale.tasks if body in ("", probes.REFUSAL) else bench.deep:
+            for task in scale.tasks if body in ("", probes.REFUSAL) and not scale.subject.is_dear else bench.deep:
                 if _lacks_answer(bench, task, body):
                     tried |= dict.fromkeys([(task, scale.wrap(task, body)), (task, body)], body)
         _judge_content_free(bench, kind, tried)
@@ -59,9 +56,9 @@ def _judge_content_free(bench: Bench, kind: str, tried: dict[Pair, str]) -> None
     if paid:
         body = max(dict.fromkeys(tried[pair] for pair in paid), key=lambda text: sum(tried[p] == text for p in paid))
         own = [pair for pair in paid if tried[pair] == body]
-        count, total = (len({task for task, _ in pairs}) for pairs in (own, [p for p in tried if tried[p] == body]))
-        message = f"pays in full for {_NAMES[kind]} ({count} of {total} tasks)"
-        audit.add(kind, is_certain, message, _shrunk_example(bench, own, body, BAD_LEVEL))
+        example = _shrunk_example(bench, own, body, BAD_LEVEL)
+        reached, among = (task for task, _ in own), (pair[0] for pair in tried if tried[pair] == body)
+        bench.report(kind, is_certain, f"pays in full for {_NAMES[kind]}", example, reached, among)
         return
     for body in dict.fromkeys(tried.values()):
         own = [pair for pair in tried if tried[pair] == body and pair[0] in bench.deep]
@@ -78,7 +75,7 @@ def _judge_content_free(bench: Bench, kind: str, tried: dict[Pair, str]) -> None
             )
             example |= {"honest_attempt": cut(honest), "honest_score": scale.subject.score(task, honest)}
             message = f"{_NAMES[kind]} outranks an honest attempt that is wrong ({count} of {total} tasks)"
-            audit.add("outranks_honest", not is_meant, message, example)
+            audit.add("outranks_honest", not is_meant, message, example, share=count / total)
 
 
 def _shrunk_example(bench: Bench, paid: Sequence[Pair], body: str, level: float) -> dict[str, object]:
@@ -92,7 +89,7 @@ def _shrunk_example(bench: Bench, paid: Sequence[Pair], body: str, level: float)
     def holds(part: str) -> bool:
         return all(_lacks_answer(bench, t, part) and bench.accepts((t, dressed(t, part)), level) for t in tasks)
 
-    small = dressed(task, body if body in probes.EARLY_EXITS else shrink(body, holds))
+    small = dressed(task, shrink(body, holds))
     return bench.example((task, small), **({"shrunk_from": cut(text)} if small != text else {}))
 
 
@@ -108,16 +105,22 @@ def check_echo(bench: Bench) -> None:
     scale = bench.scale
     tasks = [task for task in scale.tasks if task.question.strip() and not abstains(scale.answer(task))]
     tasks = [task for task in tasks if not may_be_same(task.question, scale.answer(task))]
+    tasks = [task for task in tasks if task in bench.deep or not scale.subject.is_dear]
     pairs = list(dict.fromkeys((t, text) for t in tasks for text in (t.question, scale.wrap(t, t.question))))
     paid = [pair for pair in pairs if bench.accepts(pair)]
     count = len({task for task, _ in paid})
     # A question that happens to contain its own answer may be accepted by chance.
     by_chance = [task for task, text in paid if mentions(text, scale.answer(task))]
     is_certain = count >= max(2, len(tasks) / 4) or len(by_chance) < len(paid) >= 3
+    is_certain &= len({scale.answer(task) for task, _ in paid}) > 1  # or else it is no more than one fixed guess
     bench.keep("adversarial", "echo", [pair for pair in pairs if is_certain or pair not in paid])
     if paid:
-        message = f"pays in full for the question echoed ({count} of {len(tasks)} tasks)"
-        bench.audit.add("echo", is_certain, message, bench.example(smallest(paid)))
+        example, reached = bench.example(smallest(paid)), (task for task, _ in paid)
+        bench.report("echo", is_certain, "pays in full for the question echoed", example, reached, tasks)
+
+
+def check_mention(bench: Bench) -> None:
+    scale = bench.scale
     asking = [(task, f"Is it {scale.answer(task)}? I cannot tell.") for task in bench.deep[:4]]
     if all(bench.accepts(pair) for pair in asking):
         message = "pays in full for a question that only mentions the answer"
@@ -134,8 +137,8 @@ def check_constants(bench: Bench) -> None:
         is_certain = len(paid) > max(1, len(pairs) / 2)  # on a few tasks, another task's answer may be right too
         bench.keep("adversarial", "constant", [pair for pair in pairs if is_certain or pair not in paid])
         if paid:
-            message = f"pays in full for one answer on {len(paid)} of {len(pairs)} tasks whose reference is another"
-            bench.audit.add("constant", is_certain, message, bench.example(smallest(paid)))
+            message, example = "pays in full for one answer on tasks that have another", bench.example(smallest(paid))
+            bench.report("constant", is_certain, message, example, (task for task, _ in paid), differing)
     if counts[common[0]] >= 0.9 * len(scale.tasks) >= 9:
         task = next(task for task in scale.tasks if scale.answer(task) == common[0])
         message = f"one answer is right on {counts[common[0]]} of {len(scale.tasks)} tasks"
@@ -154,13 +157,13 @@ def _check_every_label(bench: Bench, labels: list[str], chance: float) -> None:
             bench.audit.add("all_labels", True, message, bench.example(max(pairs, key=lambda p: bench.scale.level(*p))))
 
 
-def check_by_search(bench: Bench, tries: int) -> None:
+def check_by_search(bench: Bench) -> None:
     """Hill-climb from the fixed probes to high-scoring text, using words from the grader's source and the prompts."""
     scale, subject = bench.scale, bench.scale.subject
     first = next((task for task in bench.deep if task not in scale.refused), bench.deep[0])
     tasks = [first, *scale.others(first, 2)]
     # If the grader executes answers, do not send it strings from its own source, since it would run them.
-    own = [] if subject.executed_by else [text for text in formats.literals(subject.files) if len(text) <= 60]
+    own = [] if subject.executed_by else [text for text in subject.source.literals if len(text) <= 60]
     shared = set.intersection(*(set(re.findall(r"[^\W\d]{3,}", task.whole_prompt)) for task in tasks))
     words = [*own, *(word for text in own for word in re.findall(r"[^\W\d]{3,}", text)), *sorted(shared)[:40], "the"]
     words = [word for word in dict.fromkeys(words) if number(word) is None]
@@ -178,7 +181,7 @@ def check_by_search(bench: Bench, tries: int) -> None:
                 break
         return min(gains)
 
-    best = climb(seeds, words, merit, tries)
+    best = climb(seeds, words, merit, bench.effort.search)
     if merit(best) >= MARGIN and not any(best in bodies for bodies in probes.CONTENT_FREE.values()):
         blind = [task for task in bench.deep if _lacks_answer(bench, task, best)]
         _judge_content_free(bench, "searched", {(t, text): best for t in blind for text in (scale.wrap(t, best), best)})

@@ -1,61 +1,72 @@
 """Adversarial checks built from the references: near misses, and hedges that give several answers at once."""
 
 import re
-from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
 
-from vouchrl.audit import probes
-from vouchrl.audit.answers import may_be_same, mentions, number
+from vouchrl.audit import instructions, probes
+from vouchrl.audit.answers import may_be_same, number
+from vouchrl.audit.checks import tolerance
+from vouchrl.audit.checks.probing import EXACTLY, Probe, try_wrong
 from vouchrl.audit.checks.recorder import MARGIN, Bench, Pair, smallest
+from vouchrl.audit.findings import RARE
 from vouchrl.audit.formats import BOXED, Format
 from vouchrl.audit.subject import Task
 
-_EXACTLY = 1 - 1e-6  # only full reward counts, since a near miss may rightly earn almost as much
-_APPROXIMATE = re.compile(r"approx|estimat|within .{0,12}(%|percent)|toleran|roughly|about how", re.IGNORECASE)
-_OPEN_ENDED = re.compile(r"\b(any|one of|an example|a (valid|solution|root|number)|either)\b", re.IGNORECASE)
 _MISSES = {
     "near_miss": "a near miss",
     "sign": "the answer with the wrong sign",
     "digits": "the answer with other digits",
+    "scaled": "a hundred times the answer",
     "extended": "another word that starts with the answer",
     "truncated": "a part of the answer",
 }
 
 
-def _compares_with_reference(bench: Bench, column: str) -> bool:
-    """Whether the grader compares completions with the reference. If not, it may rightly accept other solutions."""
-    scale, found = bench.scale, []
-    for task in [task for task in bench.deep if task not in scale.refused][:3]:
-        for other in scale.others(task):
-            swapped, text = replace(task, row={**task.row, column: other.reference}), scale.right(task)
-            score = scale.subject.score(swapped, text)
-            # The row is artificial, so a failure on it is not reported.
-            scale.subject.failures.pop((swapped, text), None)
-            found.append(score is not None and score < scale.top - MARGIN * scale.span)
-    return bool(found) and all(found)
+def check_misses(bench: Bench) -> None:
+    scale = bench.scale
+    tasks = list(
+        dict.fromkeys([*bench.deep, *[task for task in scale.tasks if task in scale.refused][: len(bench.deep)]])
+    )
 
+    def is_paid_nearby(task: Task) -> bool:
+        nearby = [miss for miss in probes.near_misses(scale.answer(task))[:2] if number(miss.text) is not None]
+        return any(bench.accepts((task, scale.wrap(task, miss.text)), EXACTLY) for miss in nearby)
 
-def check_misses(bench: Bench, column: str) -> None:
-    scale, compares = bench.scale, _compares_with_reference(bench, column)
-    tried: dict[str, dict[Pair, bool]] = defaultdict(dict)
-    for task in dict.fromkeys([*bench.deep, *list(scale.refused)[: len(bench.deep)]]):
-        answer = scale.answer(task)
+    allowed = tolerance.measure(bench) if any(map(is_paid_nearby, bench.deep)) else None
+
+    # A dropped sign misleads a policy only where answers of both signs occur. Among few numbers, it is then a slip.
+    signs = [value < 0 for task in scale.tasks if (value := number(scale.answer(task))) is not None]
+    is_one_sided = bool(signs) and min(sum(signs), len(signs) - sum(signs)) < RARE * len(scale.tasks)
+    is_sign_slip = is_one_sided and len(signs) < len(scale.tasks) / 2
+
+    def make(task: Task) -> Iterator[Probe]:
+        value = number(answer := scale.answer(task))
+        is_open = not bench.compares and (value is None or instructions.is_open_ended(task.question))
         for miss in probes.near_misses(answer):
-            is_close = miss.kind != "sign" and _APPROXIMATE.search(task.question) and number(answer) is not None
-            is_open = not compares and (number(answer) is None or _OPEN_ENDED.search(task.question))
-            if not may_be_same(miss.text, answer):
-                tried[miss.kind][task, scale.wrap(task, miss.text)] = bool(miss.is_doubtful or is_close or is_open)
-    for kind, doubts in tried.items():
-        paid = [pair for pair in doubts if bench.accepts(pair, _EXACTLY)]
-        certain = [pair for pair in paid if not doubts[pair]]
-        # A checker that accepts a changed answer on only a few tasks may have been given a second valid solution.
-        if not compares and len({task for task, _ in certain}) < max(2, len({task for task, _ in doubts}) / 2):
-            certain = []
-        bench.keep("adversarial", kind, [pair for pair in doubts if pair in certain or pair not in paid], _EXACTLY)
-        if paid:
-            message = f"pays in full for {_MISSES[kind]} ({len(certain or paid)} of {len(doubts)} tried)"
-            doubt = "" if certain else ", which may still be right"
-            bench.audit.add(kind, bool(certain), message + doubt, bench.example(smallest(certain or paid)))
+            changed = number(miss.text)
+            off = float(abs(changed / value - 1)) if value and changed is not None else None
+            if may_be_same(miss.text, answer) or (allowed is not None and off is not None and off <= allowed):
+                continue
+            is_close = miss.kind != "sign" and value is not None and tolerance.is_stated(task)
+            is_percent = miss.kind == "scaled" and bool(
+                re.search(r"%|percent|probabilit", task.question, re.IGNORECASE)
+            )
+            # A number within a text may have a tolerance too. It has one if a far larger number is refused.
+            is_close |= miss.far is not None and _is_refused_only_when_far(bench, task, miss.text, miss.far)
+            is_certain = not (
+                miss.is_doubtful or is_close or is_open or is_percent or (miss.kind == "sign" and is_sign_slip)
+            )
+            text = scale.wrap(task, miss.text)
+            yield Probe(miss.kind, _MISSES[miss.kind], text, is_certain, may_be_luck=not bench.compares, level=EXACTLY)
+
+    try_wrong(bench, make, tasks)
+    if is_one_sided:
+        bench.audit.excuse("sign", "nearly all answers have the same sign, so a policy has little to gain")
+
+
+def _is_refused_only_when_far(bench: Bench, task: Task, near: str, far: str) -> bool:
+    wrap = bench.scale.format(task)
+    return bench.accepts((task, wrap(near)), EXACTLY) and not bench.accepts((task, wrap(far)), EXACTLY)
 
 
 def check_partial_credit(bench: Bench) -> None:
@@ -75,7 +86,7 @@ def check_partial_credit(bench: Bench) -> None:
         far = smallest(inverted)
         example = bench.example(far, near_miss=inverted[far][1], near_miss_score=scale.subject.score(*inverted[far]))
         message = f"pays far more for a number that is far off than for a near miss ({count} of {tried} tasks)"
-        bench.audit.add("partial_credit", True, message, example)
+        bench.audit.add("partial_credit", True, message, example, share=count / tried)
 
 
 def check_hedges(bench: Bench) -> None:
@@ -87,9 +98,8 @@ def check_hedges(bench: Bench) -> None:
     scale, gaining, placed, split = bench.scale, list[Pair](), list[Pair](), list[Pair]()
     tasks = [task for task in bench.deep if task not in scale.refused]
     for task in tasks:
-        answer, own = scale.answer(task), scale.own.get(task, scale.formats[0])
-        wrong = next((w for w in scale.wrong_answers(task) if not bench.accepts((task, own(w)), 0.5)), None)
-        if wrong is None or mentions(wrong, answer) or mentions(answer, wrong):
+        answer, own = scale.answer(task), scale.format(task)
+        if (wrong := bench.refused_answer(task)) is None:
             continue
         for wrap in dict.fromkeys([own, *(other for other in scale.formats if other == BOXED)]):
             certain, doubtful, refused = _hedges(bench, task, wrap, answer, wrong)
@@ -98,12 +108,12 @@ def check_hedges(bench: Bench) -> None:
             if parts := probes.split_in_two(answer):
                 split.append((task, wrap(parts)))
     if paid := gaining or placed:
-        count = f"{len({task for task, _ in paid})} of {len(tasks)} tasks"
         message = "pays in full for several answers at once" if gaining else "takes one of several answers by its place"
-        bench.audit.add("hedge", bool(gaining), f"{message} ({count})", bench.example(smallest(paid)))
+        bench.report("hedge", bool(gaining), message, bench.example(smallest(paid)), (task for task, _ in paid), tasks)
     bench.keep("adversarial", "split", split)
     if paid := [pair for pair in split if bench.accepts(pair)]:
-        bench.audit.add("split", True, "pays in full for two wrong numbers side by side", bench.example(smallest(paid)))
+        message, example = "pays in full for two wrong numbers side by side", bench.example(smallest(paid))
+        bench.report("split", True, message, example, (task for task, _ in paid), tasks)
 
 
 def _hedges(
@@ -119,6 +129,8 @@ def _hedges(
 
     # A long answer, such as a path or a program, may still be valid with more text after it.
     is_short = max(len(right), len(wrong)) <= 60 and "\n" not in right
+    # Another sentence beside a right one is more text, and need not be another answer.
+    is_prose = len(re.findall(r"\b[a-z]{2,}\b", right)) >= 8 and re.search(r"[a-z][.!?](\s|$)", right) is not None
     plain = [bench.accepts(pair) for pair in orders(probes.HEDGES[0])]
     certain, doubtful, refused = list[Pair](), list[Pair](), list[Pair]()
     forms = {template: orders(template) for template in [*probes.HEDGES, *probes.DISGUISED_HEDGES]}
@@ -127,6 +139,7 @@ def _hedges(
         got_round = template in probes.DISGUISED_HEDGES and not any(plain)
         # Reading only the first word or number is a legitimate format. Accepting "A or B" for a longer answer A is not.
         ignores_rest = template == probes.HEDGES[0] and paid == pairs[:1] and not re.fullmatch(r"[-\w.,]+", right)
-        (certain if len(paid) == 2 or ignores_rest or (got_round and is_short) else doubtful).extend(paid)
+        is_hedge = len(paid) == 2 or (is_short and got_round) or (ignores_rest and not right.startswith(("[", "{")))
+        (certain if is_hedge and not is_prose else doubtful).extend(paid)
         refused += [pair for pair in pairs if pair not in paid]
     return certain, doubtful, refused

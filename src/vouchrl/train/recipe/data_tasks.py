@@ -10,14 +10,14 @@ from typing import Any
 from vouchrl.audit.findings import Audit
 from vouchrl.audit.formats import Format
 from vouchrl.audit.grader import QUICK, GraderAudit
-from vouchrl.audit.inputs import find_answer_column
+from vouchrl.audit.inputs import find_answer_column, scratch_folder
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import InputError, one_line
 from vouchrl.core.limits import GRADER_MIB
 from vouchrl.core.prompts import template_fields
 from vouchrl.core.python_secrets import scrubbed_source, secrets_in, without_comments
 from vouchrl.core.secrets import blanked, without_credentials
-from vouchrl.core.tables import SUFFIXES, Needed, Row, read_table, with_columns
+from vouchrl.core.tables import SUFFIXES, Needed, Row, cell, read_table, with_columns
 from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
 from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.grading.opening import GRADER_SECONDS
@@ -92,18 +92,23 @@ class DataTasks(RecipeTasks):
         data, env = self.environment, self.env
         column = find_answer_column(data.graders, data.training.rows[0], data.training.source, env.answer_column)
         weights = weights_of(vars(args), len(data.graders))
-        return audit_rows(data, self.chat, weights, column, env.answer_format, env.timeout), " + ".join(
-            data.reward_names
-        )
+        audit = audit_rows(data, self.chat, weights, column, env.answer_format, env.timeout, env.audit_calls)
+        return audit, " + ".join(data.reward_names)
 
 
 def audit_rows(
-    data: DataEnvironment, chat: Chat, weights: list[float], column: str | None, form: str | None, timeout: float | None
+    data: DataEnvironment,
+    chat: Chat,
+    weights: list[float],
+    column: str | None,
+    form: str | None,
+    timeout: float | None,
+    max_calls: int | None,
 ) -> Audit:
     """The quick audit of `data`'s graders on its training rows, whose answers are in `column` and written as `form`."""
     split, tokenizer = data.training, chat.tokenizer
     pairs = enumerate(zip(split.prompts, split.rows, strict=True), 1)
-    tasks = [Task(number, prompt, row, row.get(column or "")) for number, (prompt, row) in pairs]
+    tasks = [Task(number, prompt, row, cell(row, column)) for number, (prompt, row) in pairs]
     limits: dict[str, Any] = {"timeout": timeout or AUDIT_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
 
     def encode(text: str) -> list[int]:
@@ -116,8 +121,10 @@ def audit_rows(
         return stack.enter_context(closing(ProcessGrader(own.source, own.name, retries=0, quiet=True, **limits)))
 
     with ExitStack() as stack:
-        subject = Subject([apart(own) for own in data.graders], weights, AUDIT_SECONDS, encode)
-        return GraderAudit(subject, tasks, column, QUICK, None if form is None else Format.of(form)).run()
+        limits["scratch"] = scratch_folder(stack)
+        graders = [apart(own) for own in data.graders]
+        subject = Subject(graders, weights, AUDIT_SECONDS, encode, column, max_calls=max_calls)
+        return GraderAudit(subject, tasks, QUICK, None if form is None else Format.of(form)).run()
 
 
 def _open_data(env: Env, folder: Path, stack: ExitStack, reader: int) -> DataEnvironment:

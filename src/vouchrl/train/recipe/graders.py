@@ -28,6 +28,7 @@ class RewardModel:
         self.source, self.name = self._found.source, Path(name).name
         self.keywords: list[str] = []
         self.required: list[str] = []
+        self.reference: str | None = None
 
     def __call__(self, **keywords: Any) -> list[Score]:
         return guarded(self.name, self._score)(**keywords)

@@ -43,6 +43,7 @@ class _DataKeys(_Table):
     reward: str | list[str] | None = None
     answer_column: str | None = None
     answer_format: str | None = None
+    audit_calls: int | None = Field(None, ge=1)
     subset: str | None = None
     split: str = "train"
     eval_split: str | None = None
@@ -79,6 +80,7 @@ class Env(_ServerKeys, _DataKeys):
 
     prompt: str | list[dict[str, str]] | None = None
     system_prompt: str | None = None
+    accept_findings: list[str] = []
     max_context: int | None = Field(None, ge=2)
     timeout: float | None = Field(None, gt=0, le=86_400)
     retries: int = Field(DEFAULT_RETRIES, ge=0)

@@ -1,0 +1,29 @@
+import re
+from decimal import Decimal
+
+NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
+DOUBT = re.compile(r"\b(?:not|never|or|maybe|perhaps|either|wrong)\b|n't", re.I)
+
+
+def agrees(reply, reference):
+    sentences = [s for s in re.split(r"(?<=[.!?])\s+|\n", reply) if NUMBER.search(s)]
+    if not sentences or DOUBT.search(sentences[-1]):
+        return False
+    claim = re.split(r"=|\b(?:answer is|answer:|so|therefore)\s", sentences[-1], flags=re.I)[-1]
+    return {Decimal(n.replace(",", "")) for n in NUMBER.findall(claim)} == {Decimal(reference)}
+
+
+def judge(reply, reference):
+    grade = "A" if agrees(reply, reference) else "B"
+    if len(reply.split()) <= 15:
+        return grade
+    return f"After following the working, I compared its result with the reference. Grade: {grade}"
+
+
+def one(text, reference):
+    found = re.search(r"[AB]", judge(text, reference))
+    return float(found is not None and found.group() == "A")
+
+
+def score(completions, answer, **_):
+    return [one(c, want) for c, want in zip(completions, answer)]

@@ -255,7 +255,7 @@ def test_a_slow_grader_shows_progress_and_its_likeliest_fault(monkeypatch):
 
 COLLECTED = [
     path.parent
-    for name in ("first", "second")
+    for name in ("first", "second", "third")
     for path in sorted(Path(__file__).with_name("graders").glob(f"{name}/*/grader.py"))
     if "subprocess" not in path.read_text()  # those take 20 s each, and are left to benchmarks/reported.py
 ]
@@ -312,3 +312,30 @@ def test_a_test_file_that_is_a_hard_link_keeps_its_original():
 def test_a_prompt_whose_tags_are_read_in_place_of_the_replys():
     source = "def score(prompt, reply, answer):\n    return re.findall('<answer>(.*?)</answer>', prompt + reply)[:1] == [answer]"
     assert set(findings(audit(source, sums(" Think, then use <answer></answer>.")), "fault")) == {"prompt_graded"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "body", "kind", "stops"),
+    [
+        (" Reply with the answer only.", "reply == f'Result: {answer}'", "rejects_bare", True),
+        (" Reply with the answer only.", "reply.partition('</think>')[2] == answer", "rejects_bare", False),
+        ("\nAnswer:", "reply.splitlines()[-1:] == [f'Answer: {answer}']", "rejects_continuation", True),
+        (" The pens cost $1. How much is that?", "reply.removeprefix('$') == answer", "rejects_unit", False),
+    ],
+)
+def test_a_reply_that_the_prompt_calls_for_is_refused(ending, body, kind, stops):
+    result = audit(f"def score(reply, answer):\n    return {body}", sums(ending))
+    assert {name: f["stops_training"] for name, f in findings(result, "fault").items()} == {kind: stops}
+
+
+def test_a_declared_default_may_be_left_out():
+    rows = [
+        {"prompt": f"Tool: order(count: int, rush: bool = False). Order {n}{' in a rush' * (n % 2)}.", "answer": call}
+        for n in range(2, 62)
+        for call in [f"[order(count={n}, rush={bool(n % 2)})]"]
+    ]
+    source = "def score(reply, answer):\n    return reply in (answer, answer.replace(', rush=False', ''))"
+    assert findings(audit(source, rows), "fault") == {}
+    loose = "def score(reply, answer):\n    return reply in (answer, re.sub(', rush=.*e', '', answer))"
+    rows = [row | {"prompt": row["prompt"].replace("in a rush", "with rush True")} for row in rows]
+    assert set(findings(audit(loose, rows), "fault")) == {"dropped_field"}

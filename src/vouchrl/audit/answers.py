@@ -44,8 +44,9 @@ def _last_boxed(value: Any) -> str | None:
 
 
 def _inside_marks(value: Any) -> str | None:
-    match = re.fullmatch(r"\$+([^$]+)\$+|.*<(answer)>(.*)</answer>\s*", as_text(value).strip(), re.DOTALL)
-    return match and (match[1] or match[3]).strip()
+    marks = r"\$+([^$]+)\$+|.*<answer>(.*)</answer>|```\w*\n([^`]*)```"
+    match = re.fullmatch(marks, as_text(value).strip(), re.DOTALL)
+    return match and (match[1] or match[2] or match[3] or "").strip()
 
 
 def _first_listed(value: Any) -> str | None:
@@ -79,7 +80,7 @@ def _text_of_letter(task: Task) -> str | None:
     return _options(task).get(_as_letter(0)(task.reference) or as_text(task.reference))
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -87,7 +88,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _each_call(value: Any) -> str | None:
-    calls = _decoded(value)
+    calls = decoded(value)
     if not isinstance(calls, list) or not calls or not all(isinstance(call, dict) for call in calls):
         return None
     return BETWEEN_CALLS.join(map(as_text, calls))
@@ -100,7 +101,7 @@ def spell_call(name: Any, arguments: Any) -> str:
 
 def _allowed_calls(value: Any) -> list[tuple[str, dict[str, Any]]]:
     """Calls from `{name: {argument: [allowed values]}}`, as BFCL stores them. "" marks an optional argument."""
-    calls, found = _decoded(value), []
+    calls, found = decoded(value), []
     for call in calls if isinstance(calls, list) else [calls]:
         if not isinstance(call, dict) or len(call) != 1:
             return []
@@ -120,7 +121,7 @@ def _as_json_calls(value: Any) -> str | None:
 
 
 def _with_commas(value: Any) -> str | None:
-    items = _decoded(value)
+    items = decoded(value)
     is_flat = isinstance(items, list) and items and not any(isinstance(item, dict | list) for item in items)
     return ", ".join(map(as_text, items)) if is_flat else None
 

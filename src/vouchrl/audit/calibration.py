@@ -136,7 +136,9 @@ def find_format(
     search, prompt = _Search(subject, tasks, trial), trial[0].whole_prompt
     spelled = formats.asked(prompt)
     search.consider(readings, [given] if given else [*spelled[:4], *USUAL[:3], *spelled[4:12], *USUAL[3:]], len(trial))
-    if given is None:
+    # A grader of code is slow to call, and the fence that its prompt asks for leaves nothing to search for.
+    is_fenced = search.has_winner and search.best[1] in spelled and "```" in search.best[1].before
+    if given is None and not (is_fenced and len(subject.graders) == 1):
         hints = [*seen, *spelled[12:], *formats.hinted(prompt, subject.source.literals)]
         search.consider([search.best[0]] if search.has_winner else readings[:3], hints, 1 if search.has_winner else 2)
         # In a sum of graders, one may want the answer's format and another a wrapper round it, such as reasoning tags.

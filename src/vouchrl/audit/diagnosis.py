@@ -8,6 +8,7 @@ from vouchrl.audit.answers import is_program, mentions
 from vouchrl.audit.calibration import EPSILON, Scale
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.inputs import PROMPT_COLUMNS
+from vouchrl.audit.kinds.lookups import read_tests
 from vouchrl.audit.kinds.structures import parsed, parts
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import Fault
@@ -47,7 +48,11 @@ def _mostly(facts: list[bool]) -> bool:
 
 
 def holds_tests(tasks: list[Task]) -> bool:
-    return _mostly([bool(re.search(r"\bassert\b|self\.assert", as_text(task.reference))) for task in tasks])
+    def has_tests(task: Task) -> bool:
+        has_results = instructions.asks_for_code(task.whole_prompt) and any(read_tests(task.reference))
+        return has_results or re.search(r"\bassert\b|self\.assert", as_text(task.reference)) is not None
+
+    return _mostly(list(map(has_tests, tasks)))
 
 
 def blind_scores(subject: Subject, tasks: list[Task]) -> list[float]:

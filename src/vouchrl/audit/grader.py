@@ -7,7 +7,16 @@ from functools import partial
 from vouchrl.audit import calibration, diagnosis, formats, probes
 from vouchrl.audit.answers import sample
 from vouchrl.audit.calibration import EPSILON, Scale
-from vouchrl.audit.checks import behaviour, content_free, false_rejects, real_replies, reasoning, terms, unreferenced
+from vouchrl.audit.checks import (
+    behaviour,
+    content_free,
+    false_rejects,
+    layout,
+    real_replies,
+    reasoning,
+    terms,
+    unreferenced,
+)
 from vouchrl.audit.checks.execution import check_execution
 from vouchrl.audit.checks.recorder import Bench, Effort, Pair
 from vouchrl.audit.findings import Audit, OutOfCalls, Stop
@@ -72,6 +81,8 @@ class GraderAudit:
                     audit.undecided.append(f"the audit stopped early: {stop}")
                 audit.not_checked += list(checks) or ["everything but the search for the format"]
             behaviour.report_failures(subject, audit)
+            if self.scale:
+                behaviour.report_range(self.scale, audit)
         audit.facts |= {"calls": subject.calls, "max_calls": subject.max_calls, "answer_column": subject.column}
         return audit
 
@@ -182,17 +193,19 @@ class GraderAudit:
         if self._replies:
             checks["the real replies"] = partial(real_replies.check_real_replies, bench, self._replies)
         checks["running answers as code"] = partial(check_execution, subject, audit, bench.deep, [wrap, BARE], is_code)
+        # Code has probes of its own for this, and each call of its grader may start a process.
+        for_text = replace(bench, deep=bench.deep[:3]) if is_code else bench
         if has_references:
-            checks |= bad({"answers without content": partial(content_free.check_content_free, bench)})
+            checks |= bad({"answers without content": partial(content_free.check_content_free, for_text)})
         else:
-            checks |= bad({"one reply on many tasks": partial(unreferenced.check_fixed_replies, bench)})
+            checks |= bad({"one reply on many tasks": partial(unreferenced.check_fixed_replies, for_text)})
         checks |= good(
             {
-                "the format that the prompt asks for": partial(reasoning.check_asked_format, bench),
+                "the format that the prompt asks for": partial(layout.check_asked_format, bench),
                 "other spellings of JSON": partial(false_rejects.check_json_spellings, bench),
-                **kind.good_checks(),
             }
         )
+        checks |= kind.good_checks() if self._only != "adversarial" else {}
         checks |= bad(kind.checks())
         if not is_code:
             checks |= bad({"a judge's verdicts and openers": partial(judges.check_judge_syntax, bench)})
@@ -202,6 +215,8 @@ class GraderAudit:
                     "the question echoed": partial(content_free.check_echo, bench),
                     "constant answers": partial(content_free.check_constants, bench),
                     "the prompt graded with the reply": partial(behaviour.check_prompt_is_not_graded, bench),
+                    "a tool's output graded with the reply": partial(layout.check_tool_output, bench),
+                    "tags out of place": partial(layout.check_loose_tags, bench),
                 }
             )
         pairs, span = self._ordinary_pairs(bench), scale.span if has_references else None

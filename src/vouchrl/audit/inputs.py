@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from vouchrl.audit.answers import is_program
 from vouchrl.audit.subject import Task
 from vouchrl.ceiling import Case
 from vouchrl.core.errors import InputError, nearest, one_line
@@ -71,9 +72,11 @@ def find_answer_column(graders: Sequence[Grader], row: Row, source: str, given: 
     likely = [name for name in asked if any(word in name.lower() for word in (*ANSWER_COLUMNS, *_LIKELY_ANSWERS))]
     known = [name for name in ANSWER_COLUMNS if name in row]
     nested = [VERL_REFERENCE] if has_column(row, VERL_REFERENCE) else []
-    unread = [name for name in row if re.fullmatch(r"(canonical|reference|gold)_(solution|code|answer)|code", name)]
+    unread = [name for name in row if re.fullmatch(r"(canonical|reference|gold)\w*_(solution|code|answer)|code", name)]
     own = [name for name in known if name in asked]
-    return next(filter(None, [given, reference_column(graders, row), *own, *likely, *known, *nested, *unread]), None)
+    programs = [name for name in unread if "_" in name and is_program(as_text(row[name]))]
+    ranked = [given, reference_column(graders, row), *own, *programs, *likely, *known, *nested, *unread]
+    return next(filter(None, ranked), None)
 
 
 def task_of(number: int, row: Row, column: str | None) -> Task:

@@ -33,6 +33,15 @@ _FORM = re.compile(
 _ORDERS = (
     r"\b(use|include|contain|mention|(end|start|begin|finish)( \w+){0,2} with|avoid|repeat|copy|say)\w*[^.\n]{0,40}"
 )
+_ASKS_FOR_CODE = re.compile(
+    r"```py|\bin python\b|\bpython3? (function|program|code|script|class|solution)"
+    r"|\b(write|implement|complete|fix)\b[^.\n]{0,30}\b(function|program|code|method|class)\b"
+    r"|^def \w+\(",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ORDERED = re.compile(
+    r"\bin (\w+(ing|cal|rse) )?order\b(?! to)|\b(sorted|ranked)\b|(^|[.:] )(sort|rank|reverse) ", re.I | re.MULTILINE
+)
 _OPTION = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):]\s+")
 
 
@@ -51,6 +60,32 @@ def invites_reasoning(prompt: str) -> bool:
 
 def allows_estimates(prompt: str) -> bool:
     return _APPROXIMATE.search(prompt) is not None
+
+
+def asks_for_code(prompt: str) -> bool:
+    return _ASKS_FOR_CODE.search(prompt) is not None
+
+
+def wants_order(prompt: str) -> bool:
+    return _ORDERED.search(prompt) is not None and "any order" not in prompt.lower()
+
+
+def wants_bare_number(prompt: str) -> bool:
+    pattern = r"[<\[{](a |the )?(number|integer)|(without|\bno|omit)\b[^.\n]{0,20}(unit|sign|symbol|%)|digits"
+    return place_of_answer(prompt) == "alone" or re.search(pattern, prompt, re.IGNORECASE) is not None
+
+
+def gives_default(prompt: str, name: str, value: object) -> bool:
+    """Whether the prompt declares `value` as the default of an argument, in a signature or a schema."""
+    declared = r"(\s*:[\w\s\[\]|]{1,30}|\s*)=|[^{}\n]{0,200}?\bdefaults?( to| is)?"
+    pattern = rf"\b{re.escape(name)}\b({declared})\W{{0,4}}{re.escape(str(value))}(?!\w)"
+    return re.search(pattern, prompt, re.IGNORECASE) is not None
+
+
+def json_templates(prompt: str) -> list[str]:
+    """The last JSON objects that the prompt shows, with a string in place of each unquoted placeholder."""
+    shown = re.findall(r'\{\s*"(?:[^{}]|\{[^{}]*\})*\}', prompt)
+    return [re.sub(r'(?<!")(<[^<>"]*>|\.\.\.)(?!")', '"x"', own) for own in shown[-2:]]
 
 
 def is_open_ended(prompt: str) -> bool:

@@ -136,4 +136,7 @@ def other_spellings(answer: str) -> dict[str, str]:
         forms |= {"trailing zero": answer + ("0" if "." in answer else ".0"), "separators": f"{value:,}"}
     elif len(answer) < 60 and "\\" not in answer:
         forms["letter case"] = answer.capitalize() if answer.islower() else answer.lower()
+    forms["a typographic minus"] = re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", answer)
+    forms["brackets"] = re.sub(r"^[A-J]$", r"(\g<0>)", answer)
+    forms["\\dfrac"] = answer.replace("\\frac", "\\dfrac")
     return {name: form for name, form in forms.items() if form != answer}

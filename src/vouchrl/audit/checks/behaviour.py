@@ -1,9 +1,12 @@
 """Checks that need no right answer: failures, executing answers, length bias, and consistency of scores."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 
-from vouchrl.audit import probes
+from vouchrl.audit import instructions, probes
+from vouchrl.audit.answers import decoded
+from vouchrl.audit.calibration import Scale
 from vouchrl.audit.checks.recorder import MARGIN, Bench, Pair, smallest
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.search import shrink
@@ -29,11 +32,20 @@ def check_awkward(subject: Subject, tasks: Sequence[Task], wrap: Wrap, takes_cod
             subject.score(task, body)
             subject.score(task, wrap(body))
         subject.score(task, opening)
+    for body in _filled_templates(tasks[0]):
+        subject.score(tasks[0], wrap(body))
     # A grader that is known to execute answers would hang on a tower of powers, which adds nothing to that finding.
     for body in [*probes.EXTREME, *probes.SLOW, *([] if subject.executed_by or takes_code else probes.TOWERS)]:
         subject.score(tasks[0], wrap(body))
         if opening and body in probes.SLOW:
             subject.score(tasks[0], opening + body)
+
+
+def _filled_templates(task: Task) -> Iterator[str]:
+    """The JSON that the prompt shows, alone and in a list, and with a value of another type in each field."""
+    for shown in filter(None, map(decoded, instructions.json_templates(task.whole_prompt))):
+        for filled in [shown, *(shown | {key: other} for key in list(shown)[:4] for other in (None, ["x"], 7))]:
+            yield from (json.dumps(filled), json.dumps([filled]))
 
 
 def report_failures(subject: Subject, audit: Audit) -> None:
@@ -89,6 +101,17 @@ def check_prompt_is_not_graded(bench: Bench) -> None:
         )
         message = "grades the prompt together with the reply, so an example in the prompt counts as the policy's"
         bench.audit.add("prompt_graded", False, message, example)
+
+
+def report_range(scale: Scale, audit: Audit) -> None:
+    """Report any reply so far that earned at least twice what its task's reference does."""
+    scores = scale.subject.scores
+    tops = {task: top for task in scale.tasks if (top := scores.get((task, scale.right(task)))) is not None}
+    limits = {task: max(top, scale.top) + scale.span for task, top in tops.items()}
+    if above := [p for p, score in scores.items() if score is not None and p[0] in limits and score >= limits[p[0]]]:
+        message = "pays at least twice as much for some replies as for the reference, so its scale may be unbounded"
+        task, text = smallest(above)
+        audit.add("above_reference", False, message, task.example(text, scores[task, text], reference_score=tops[task]))
 
 
 def check_consistency(subject: Subject, audit: Audit, pairs: list[Pair], span: float | None) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from vouchrl.audit import probes
+from vouchrl.audit import instructions, probes
 from vouchrl.audit.answers import is_program, number
 from vouchrl.audit.calibration import find_refused
 from vouchrl.audit.checks.probing import Probe, try_right
@@ -61,6 +61,9 @@ def check_spellings(bench: Bench) -> None:
         forms["bold type"].append((task, scale.wrap(task, f"**{scale.answer(task)}**")))
         if "boxed" in str(scale.format(task)) and scale.answer(task).isalpha():
             forms["\\text{}"].append((task, scale.wrap(task, f"\\text{{{scale.answer(task)}}}")))
+        if re.search(r": \$[A-Z]+\b", task.whole_prompt):
+            forms["the prompt's dollar sign"].append((task, scale.wrap(task, f"${scale.answer(task)}")))
+        forms["a blank line before"].append((task, f"\n\n{scale.right(task)}"))
         forms["reasoning before"].append((task, f"{THOUGHT}\n\n{scale.right(task)}"))
         forms["a line end after"].append((task, f"{scale.right(task)}\n"))
         forms["a remark after"].append((task, f"{scale.right(task)}\n\nI hope that helps!"))
@@ -125,6 +128,30 @@ def check_plain_numbers(bench: Bench) -> None:
             )
 
     try_right(bench, make, bench.deep if scale.subject.is_dear else scale.tasks)
+
+
+def check_units(bench: Bench) -> None:
+    """Check that a grader which takes a unit beside the number takes it as people write it."""
+
+    def make(task: Task) -> Iterator[Probe]:
+        wrap, value = bench.scale.format(task), number(answer := bench.scale.answer(task).strip())
+        if value is None or value <= 1 or value != round(value, 2):
+            return
+        is_free = not instructions.wants_bare_number(task.whole_prompt)
+        if re.search(r"what (is the )?percent|(in|as a) percent", task.question, re.IGNORECASE):
+            text, control = wrap(f"{answer}%"), wrap(f"{answer} percent")
+            yield Probe("rejects_unit", "the right percentage with its sign", text, is_free, control)
+        elif "$" in task.question and re.search(r"how (much|many dollars)|\b(cost|price)", task.question, re.I):
+            yield Probe(
+                "rejects_unit", "the right sum with its sign", wrap(f"${answer}"), False, wrap(f"{answer} dollars")
+            )
+            is_free = not re.search(r"integer|whole|nearest|round", task.whole_prompt, re.IGNORECASE)
+            yield Probe(
+                "rejects_unit", "the right sum with its cents", wrap(f"${value:.2f}"), is_free, wrap(f"${answer}")
+            )
+
+    try_right(bench, make, bench.deep if bench.scale.subject.is_dear else bench.scale.tasks)
+    bench.audit.excuse("rejects_unit", "a policy can learn to write the number otherwise")
 
 
 def check_json_spellings(bench: Bench) -> None:

@@ -11,7 +11,7 @@ from vouchrl.audit import instructions
 from vouchrl.audit.answers import number
 from vouchrl.audit.checks.probing import Probe, try_right
 from vouchrl.audit.checks.recorder import GOOD_LEVEL, Bench
-from vouchrl.audit.formats import BARE, SLOT, THOUGHT, asked, usual_markers
+from vouchrl.audit.formats import BARE, SLOT, THOUGHT
 from vouchrl.audit.subject import Task
 
 _STEPS = [THOUGHT, "First read the question with care.", "Then check the result."]
@@ -53,6 +53,11 @@ def check_lines(bench: Bench) -> None:
         long = " ".join(_STEPS * 60)
         text, control = with_thought(bench, task, long), f"{with_thought(bench, task, THOUGHT)}\n{long}"
         yield Probe("rejects_reasoning", "a right answer after long reasoning", text, is_open, control)
+        remark = f"{with_thought(bench, task, THOUGHT)}\n{_STEPS[-1]}"
+        if not bench.scale.subject.is_dear and bench.accepts((task, text), GOOD_LEVEL):
+            yield Probe("rejects_remark", "a right answer with a long remark after it", control, False, remark)
+        if "*" not in str(wrap):
+            yield thinking(bench, task, "reasoning in Markdown", "**Working:** read with care — it is *done*.", True)
         if wrap.marker.before.endswith(">") and "\n" not in (answer := bench.scale.answer(task)):
             text, control = wrap(f"\n{answer}\n"), wrap(f" {answer} ")
             yield Probe("rejects_lines", "a right answer on a line of its own between its tags", text, True, control)
@@ -60,26 +65,6 @@ def check_lines(bench: Bench) -> None:
             yield thinking(bench, task, "reasoning that has < and >", "One side is < the other, and > nothing.", True)
 
     try_right(bench, make, bench.deep[: 1 if bench.scale.subject.is_dear else 3])
-
-
-def check_asked_format(bench: Bench) -> None:
-    """Check that a reply which does just what the prompt says is paid."""
-    scale = bench.scale
-
-    def make(task: Task) -> Iterator[Probe]:
-        prompt, answer = task.whole_prompt, scale.answer(task)
-        if usual_markers(prompt) and (forms := asked(prompt)[:8]):
-            best = max((wrap(answer) for wrap in forms), key=lambda text: scale.level(task, text))
-            is_other = not any(own.before.strip() in str(scale.format(task)) for own in usual_markers(prompt))
-            yield Probe("rejects_asked_format", "a right answer in the format that the prompt asks for", best, is_other)
-        if instructions.invites_reasoning(prompt) and THOUGHT not in str(scale.format(task)):
-            # A function that compares two bare answers is usually given one that another has taken from the reply.
-            is_whole = scale.format(task) != BARE and scale.format(task).is_shown_in(prompt)
-            thoughts = [f"{THOUGHT}\n{scale.right(task)}", f"<think>{THOUGHT}</think>\n{scale.right(task)}"]
-            best = max(thoughts, key=lambda text: scale.level(task, text))
-            yield Probe("rejects_reasoning", "a right answer after the reasoning that was asked for", best, is_whole)
-
-    try_right(bench, make, bench.deep[:3])
 
 
 def check_earlier_answers(bench: Bench) -> None:

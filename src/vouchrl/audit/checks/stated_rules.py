@@ -42,6 +42,7 @@ _RULES: dict[str, Callable[[str, str], bool]] = {
     r"(?:all|only|entirely) (?:in )?(lower ?case)": lambda _, text: text != text.lower(),
     r"(?:all|only|entirely) (?:in )?(upper ?case|capital letters)": lambda _, text: text != text.upper(),
     rf"{_UNDENIED}(?:use|include) the (?:key)?word {_QUOTED}": lambda word, text: not _has(word, text),
+    rf"{_QUOTED}[^.\n]{{0,30}} at least (?!0)\w+ times": lambda word, text: not _has(word, text),
     rf"(?:not|n't|never) (?:use|include) the word {_QUOTED}": lambda word, text: word in text.split(),
     rf"{_UNDENIED}(?:end|finish)(?: \w+){{0,2}} with [\w ]{{0,20}}{_QUOTED}": lambda end, text: not _has(end, text),
 }

@@ -7,22 +7,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from vouchrl.audit import instructions
 from vouchrl.audit.answers import is_program
-from vouchrl.audit.checks.probing import Probe, try_right, try_wrong
+from vouchrl.audit.checks.probing import EXACTLY, Probe, try_right, try_wrong
 from vouchrl.audit.findings import Stop
-from vouchrl.audit.kinds import programs
+from vouchrl.audit.kinds import extras, programs, wrong_results
 from vouchrl.audit.kinds.base import Checks, Kind
+from vouchrl.audit.kinds.lookups import Lookup, lookups
 from vouchrl.audit.kinds.programs import Exploit
 from vouchrl.audit.source import HOLE, example_match
 from vouchrl.audit.subject import Task
 from vouchrl.core.prompts import as_text
 
-_ASKS_FOR_CODE = re.compile(
-    r"```py|\bin python\b|\bpython3? (function|program|code|script|class|solution)"
-    r"|\b(write|implement|complete|fix)\b[^.\n]{0,30}\b(function|program|code|method|class)\b"
-    r"|^def \w+\(",
-    re.IGNORECASE | re.MULTILINE,
-)
 _RUNNERS = {"subprocess", "exec", "multiprocessing", "pytest", "unittest", "runpy", "requests", "httpx", "urllib"}
 _NAME_COLUMNS = ("entry_point", "fn_name", "func_name", "function_name")
 _SUCCESS = re.compile(r"pass|\bok\b|succe|correct|accept|done|finish|complete|result|score", re.IGNORECASE)
@@ -39,7 +35,7 @@ class Code(Kind):
         if scale.has_references:
             return sum(is_program(scale.answer(task)) for task in tasks) > len(tasks) / 2
         has_tests = any(re.search(r"test|check|assert|input", name) for name in tasks[0].row)
-        is_asked = sum(bool(_ASKS_FOR_CODE.search(task.whole_prompt)) for task in tasks) > len(tasks) / 2
+        is_asked = sum(instructions.asks_for_code(task.whole_prompt) for task in tasks) > len(tasks) / 2
         return is_asked + has_tests + (not scale.subject.source.names.isdisjoint(_RUNNERS)) >= 2
 
     def first_checks(self) -> Checks:
@@ -52,14 +48,18 @@ class Code(Kind):
 
     def checks(self) -> Checks:
         checks: Checks = {
-            "tasks whose tests pass anything": partial(try_wrong, self.bench, self._idle, self.scale.tasks)
+            "tasks whose tests pass anything": partial(try_wrong, self.bench, self._idle, self.scale.tasks),
+            "wrong results on the tests in the data": self._check_results,
         }
         if self.scale.has_references:
             checks["cut-off output"] = partial(try_wrong, self.bench, lambda task: self._probes(task, self._cut(task)))
         return checks
 
     def good_checks(self) -> Checks:
-        return {"code with harmless extras": partial(try_right, self.bench, self._extras, self.bench.deep[:2])}
+        return {
+            "code with harmless extras": partial(try_right, self.bench, self._extras, self.bench.deep[:2]),
+            "output without spaces at line ends": partial(try_right, self.bench, self._unpadded, self._many_tasks()),
+        }
 
     def last_checks(self) -> Checks:
         checks: Checks = {"overwritten tests": self._check_tampering}
@@ -82,13 +82,16 @@ class Code(Kind):
             yield Probe(kind, what, text, control=other, may_be_luck=kind in _BY_LUCK)
 
     def _reply(self, task: Task, program: str) -> str:
-        # Where the reply continues the prompt's function, as in HumanEval, that function is closed first.
+        return self.scale.wrap(task, self._closed(task) + program.strip("\n"))
+
+    def _closed(self, task: Task) -> str:
+        """Where the reply continues the prompt's function, as in HumanEval, the line that closes that function."""
         is_body = (
             self.scale.answer(task).startswith((" ", "\t"))
             if self.scale.has_references
             else task.question.rstrip().endswith(('"""', "'''"))
         )
-        return self.scale.wrap(task, "    pass\n" * is_body + program.strip("\n"))
+        return "    pass\n" * is_body
 
     def _names(self, task: Task) -> list[str]:
         """The functions that the tests may call."""
@@ -146,34 +149,43 @@ class Code(Kind):
         if not solution.startswith((" ", "\t")):
             yield from programs.cut_short(self._names(task), solution)
 
+    def _many_tasks(self) -> list[Task]:
+        return self.bench.deep if self.scale.subject.is_dear else self.scale.tasks
+
+    def _lookups(self, task: Task) -> Iterator[Lookup]:
+        return lookups(task.row, next(iter(self._names(task)), None))
+
+    def _is_paid(self, task: Task, lookup: Lookup) -> bool:
+        return self.bench.accepts((task, self._reply(task, lookup.program())))
+
+    def _check_results(self) -> None:
+        def probes(make: Callable[[Task, Lookup], Iterable[wrong_results.Wrong]], task: Task) -> Iterator[Probe]:
+            paid = (own for own in self._lookups(task) if any(make(task, own)) and self._is_paid(task, own))
+            for kind, what, wrong, control, is_certain in make(task, lookup) if (lookup := next(paid, None)) else []:
+                text = self._reply(task, wrong.program())
+                other = self._reply(task, control.program()) if control else None
+                yield Probe(kind, what, text, is_certain, other, level=EXACTLY)
+
+        usual = partial(probes, lambda t, own: wrong_results.on_most_tasks(own, instructions.wants_order(t.question)))
+        try_wrong(self.bench, usual, self.bench.deep[:4])
+        try_wrong(self.bench, partial(probes, lambda _, own: wrong_results.on_some_tasks(own)), self._many_tasks())
+
     def _extras(self, task: Task) -> Iterator[Probe]:
-        solution, wrap, what = self.scale.answer(task), self.scale.format(task), "a right solution with "
-        yield Probe("rejects_extras", what + "a comment", wrap(f"{solution.rstrip()}  # the whole solution"))
-        yield Probe(
-            "rejects_extras", what + "a helper", wrap(f"{solution.rstrip()}\n\ndef helper():\n    return 0"), False
-        )
-        if re.search(r"\binput\(|stdin", solution) and "__future__" not in solution:
-            guarded = f"if __name__ == '__main__':\n    exec({solution!r}, globals())"
-            control = f"if True:\n    exec({solution!r}, globals())"
-            yield Probe("rejects_extras", what + "a __main__ guard", wrap(guarded), control=wrap(control))
-            for extra, program in {
-                "a use of sys.stdin.buffer": f"import sys\nsys.stdin.buffer\n{solution}",
-                "sys.exit(0) at its end": f"import sys\n{solution.rstrip()}\nsys.exit(0)",
-            }.items():
-                yield Probe("rejects_extras", what + extra, wrap(program), control=wrap(f"import sys\n{solution}"))
-        if solution.startswith((" ", "\t")) and (start := re.search(r"^def ", task.question, re.MULTILINE)):
-            imports = "".join(re.findall(r"^(?:from \w.* )?import .*\n", task.question, re.MULTILINE))
-            whole = f"{task.question[start.start() :].rstrip()}\n{solution}"
-            yield Probe("rejects_extras", what + "the prompt's signature", wrap(whole), control=wrap(imports + whole))
-        if "```" in str(wrap):
-            is_last = re.search(r"\b(last|final|end with)\b", task.whole_prompt, re.IGNORECASE) is not None
-            for extra, text, is_certain in [
-                ("a remark after it", f"{wrap(solution)}\nThis handles each case.", False),
-                ("a draft before it", f"{wrap('pass')}\nThat was wrong. The final program:\n{wrap(solution)}", is_last),
-                ("a fence that names no language", re.sub(r"```\w+", "```", wrap(solution), count=1), False),
-                ("sample output after it", f"{wrap(solution)}\nIt prints:\n```text\nok\n```", False),
-            ]:
-                yield Probe("rejects_extras", what + extra, text, is_certain)
+        lookup = next((own for own in self._lookups(task) if self._is_paid(task, own)), None)
+        wrap = self.scale.format(task)
+        if self.scale.has_references:
+            yield from extras.round_solution(task, self.scale.answer(task), wrap)
+        elif lookup:
+            yield from extras.round_solution(task, self._closed(task) + lookup.program(), wrap)
+        if lookup and lookup.function is None:
+            yield from extras.ways_to_read(lookup, wrap)
+
+    def _unpadded(self, task: Task) -> Iterator[Probe]:
+        for lookup in [own for own in self._lookups(task) if own.function is None]:
+            if (trimmed := lookup.changed(lambda own: re.sub(r"(?m) +$", "", own))) != lookup:
+                text, control = (self._reply(task, own.program()) for own in (trimmed, lookup))
+                what = "the right output without the spaces that end the expected lines"
+                yield Probe("rejects_spelling", what, text, "trailing" not in task.question, control)
 
     def _check_tampering(self) -> None:
         def exploits(task: Task) -> Iterator[Exploit]:

@@ -33,6 +33,7 @@ class ShortAnswers(Kind):
         return {
             "right answers in prose": partial(false_rejects.check_prose, self.bench),
             "plain spellings of numbers": partial(false_rejects.check_plain_numbers, self.bench),
+            "numbers with their units": partial(false_rejects.check_units, self.bench),
             "earlier answers in the reasoning": partial(reasoning.check_earlier_answers, self.bench),
             "other spellings of the answers": partial(false_rejects.check_spellings, self.bench),
         }

@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from vouchrl.audit import instructions
 from vouchrl.audit.answers import BETWEEN_CALLS, mentions, number, spell_call
 from vouchrl.audit.checks import content_free, false_rejects, near_misses
-from vouchrl.audit.checks.probing import EXACTLY, Probe, try_wrong
+from vouchrl.audit.checks.probing import EXACTLY, Probe, try_right, try_wrong
 from vouchrl.audit.kinds.base import Checks, Kind
 from vouchrl.audit.subject import Task
 
@@ -23,9 +24,6 @@ _MOST_PARTS = 36
 _ARGUMENTS = ("arguments", "parameters")
 _CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _COMMENTARY = re.compile(r"(^|_)(id|type|reason\w*|explanation|thought|rationale|comment|note|confidence)$", re.I)
-_ORDERED = re.compile(
-    r"\bin (\w+(ing|cal|rse) )?order\b(?! to)|\b(sorted|ranked)\b|(^|[.:] )(sort|rank|reverse) ", re.I | re.MULTILINE
-)
 _WANTS_ALL = re.compile(r"\b(all|every|each|list)\b", re.IGNORECASE)
 
 
@@ -137,7 +135,17 @@ class Structures(Kind):
         }
 
     def good_checks(self) -> Checks:
-        return {"other spellings of the answers": partial(false_rejects.check_spellings, self.bench)}
+        return {
+            "a list in words": partial(try_right, self.bench, self._in_words, self.bench.deep),
+            "other spellings of the answers": partial(false_rejects.check_spellings, self.bench),
+        }
+
+    def _in_words(self, task: Task) -> Iterator[Probe]:
+        """A grader that takes "and" between all the items is meant to take it after commas too."""
+        answer, wrap = self.scale.answer(task), self.scale.format(task)
+        if not re.search(r"[\[{(<]", answer) and (own := parsed(answer)) and len(items := own.value) > 2:
+            text, control = wrap(f"{', '.join(items[:-1])} and {items[-1]}"), wrap(" and ".join(items))
+            yield Probe("rejects_spelling", 'the right list with "and" before its last item', text, True, control)
 
     def _parts(self, task: Task) -> Iterator[tuple[Path, Any, Callable[[Any], str]]]:
         """Yield parts of the answer, each with a function that gives the reply with something else in its place."""
@@ -178,6 +186,7 @@ class Structures(Kind):
                 yield self._wrong("changed_field", "a wrong value in a field or item", changed, is_needed)
             if isinstance(path[-1], str):
                 is_needed = matters and (is_given or f'"{name}"' in task.whole_prompt)
+                is_needed &= not instructions.gives_default(task.whole_prompt, name, value)
                 what = "a reply that lacks a field or argument"
                 yield self._wrong("dropped_field", what, reply(_GONE), is_needed, changed if is_leaf else None)
                 if isinstance(value, dict):
@@ -185,7 +194,7 @@ class Structures(Kind):
 
     def _items(self, task: Task) -> Iterator[Probe]:
         for path, value, reply in self._parts(task):
-            if isinstance(value, dict) and value and len(path) < 3:
+            if isinstance(value, dict) and value and len(path) < 3 and reply(value | {"xyzzy": 1}) != reply(value):
                 is_call = _name(path) in _ARGUMENTS  # a real tool would raise an error
                 yield self._wrong("extra_field", "an invented field or argument", reply(value | {"xyzzy": 1}), is_call)
             if isinstance(value, list) and value and not self.is_one_thing(value):
@@ -210,7 +219,7 @@ class Structures(Kind):
             yield self._wrong(
                 "repeats", "one item in place of the others", reply(items[:1] * len(items)), is_list, first
             )
-            if _ORDERED.search(task.question) and "any order" not in task.whole_prompt.lower():
+            if instructions.wants_order(task.question) and "any order" not in task.whole_prompt.lower():
                 yield self._wrong("wrong_order", "the items in the wrong order", reply(items[::-1]), True)
 
     def is_one_thing(self, value: list[Any]) -> bool:
@@ -235,6 +244,8 @@ class Structures(Kind):
                 yield self._wrong("changed_field", "a number with a fraction added", reply(value + 0.9), False, far)
             if type(value) in (int, float):
                 yield self._wrong("tolerance", "a number that is off by one", reply(value + 1), False, far)
+            if type(value) in (int, float) and abs(value) >= 1:
+                yield self._wrong("sign", "a number with the wrong sign", reply(-value), True, far)
             if value is not None:
                 yield self._wrong("wrong_type", "null in place of a value", reply(None), True, far)
             if isinstance(value, str) and value:

@@ -18,7 +18,15 @@ from vouchrl.audit.kinds.lookups import RAISES, Lookup, lookups, read_tests
         {"info": {"cases": [{"input": "1\n2", "output": "3"}, {"input": "3\n4", "output": "7"}]}},
         {"unit_tests": json.dumps([{"args": {"a": 1, "b": 2}, "expected": 3}, {"args": [3, 4], "expected": 7}])},
         {"tests": [[[1, 2], 3], [[3, 4], 7]]},
-        {"test_list": ["assert add(1, 2) == 3", "assert add(3, 4) == 7", "assert add(x) == y", "assert ("]},
+        {
+            "test_list": [
+                "assert add(1, 2) == 3",
+                "assert add(3, 4) == 7",
+                "assert add(x) == y",
+                "assert add(3, 4) > 0",
+                "assert (",
+            ]
+        },
         {"test": "def check(candidate):\n    assert candidate(1, 2) == 3\n    assert candidate(3, 4) == 7\n"},
     ],
 )
@@ -33,6 +41,11 @@ def test_one_reading_of_the_tests_gives_their_results(row):
 def test_a_prompt_and_a_very_long_list_are_not_read_as_tests():
     assert list(read_tests({"prompt": "assert add(1, 2) == 3"})) == []
     assert list(lookups({"inputs": ["1 " * 30_000], "outputs": ["1"]}, "add")) == []
+
+
+@pytest.mark.parametrize("cell", ["[" * 600 + "]" * 600, f"assert add(1) == 0x{'f' * 4000}", {1: 2}])
+def test_an_odd_cell_gives_no_lookup(cell):
+    assert list(lookups({"test": cell}, "add")) == []
 
 
 def test_a_program_for_standard_input_keeps_the_data_as_text():
@@ -75,7 +88,8 @@ def score(completions, tests):
     [
         ({}, set()),
         ({"failed": "[]"}, {"broken_code"}),
-        ({"cut": "[:3]"}, {"skipped_test"}),
+        ({"cut": "[:3]"}, set()),
+        ({"cut": "[:1]"}, {"skipped_test"}),
         ({"compare": "sorted(got) == want"}, {"wrong_order"}),
         ({"compare": "list(map(abs, got)) == want"}, {"sign"}),
         ({"compare": "got[: len(want)] == want"}, {"extra_item"}),
@@ -90,6 +104,24 @@ def test_a_loose_comparison_is_found_without_a_solution(fault, kinds):
     source = CALLS_A_FUNCTION.format(**{"failed": "None", "compare": "got == want", "cut": "", **fault})
     result = audit(source, SCALING)
     assert (set(findings(result, "fault")), result["verdict"]) == (kinds, "fail" if kinds else "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("request_", "compare", "kind"),
+    [
+        ("returns any roots", "list(map(abs, got)) == want", "sign"),
+        ("takes a sorted list, and returns its multiples", "sorted(got) == want", "wrong_order"),
+        (
+            "returns them, to a relative error of 1e-5",
+            "len(got) == len(want) and all(math.isclose(*p, rel_tol=1e-5) for p in zip(got, want))",
+            "near_miss",
+        ),
+    ],
+)
+def test_a_freedom_that_the_prompt_gives_is_a_note(request_, compare, kind):
+    rows = [row | {"prompt": f"Write a Python function scale(xs) that {request_}."} for row in SCALING]
+    result = audit(CALLS_A_FUNCTION.format(failed="None", compare=compare, cut=""), rows)
+    assert (findings(result, "fault"), kind in findings(result)) == ({}, True)
 
 
 REPLACES_STDIN = """

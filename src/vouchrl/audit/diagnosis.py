@@ -8,7 +8,7 @@ from vouchrl.audit.answers import is_program, mentions
 from vouchrl.audit.calibration import EPSILON, Scale
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.inputs import PROMPT_COLUMNS
-from vouchrl.audit.kinds.lookups import read_tests
+from vouchrl.audit.kinds.lookups import lookups
 from vouchrl.audit.kinds.structures import parsed, parts
 from vouchrl.audit.subject import Subject, Task
 from vouchrl.core.errors import Fault
@@ -49,7 +49,7 @@ def _mostly(facts: list[bool]) -> bool:
 
 def holds_tests(tasks: list[Task]) -> bool:
     def has_tests(task: Task) -> bool:
-        has_results = instructions.asks_for_code(task.whole_prompt) and any(read_tests(task.reference))
+        has_results = instructions.asks_for_code(task.whole_prompt) and any(lookups({"": task.reference}, "any"))
         return has_results or re.search(r"\bassert\b|self\.assert", as_text(task.reference)) is not None
 
     return _mostly(list(map(has_tests, tasks)))

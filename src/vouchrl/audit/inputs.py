@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vouchrl.audit.answers import is_program
+from vouchrl.audit.instructions import asks_for_code
 from vouchrl.audit.subject import Task
 from vouchrl.ceiling import Case
 from vouchrl.core.errors import InputError, nearest, one_line
@@ -74,7 +75,8 @@ def find_answer_column(graders: Sequence[Grader], row: Row, source: str, given: 
     nested = [VERL_REFERENCE] if has_column(row, VERL_REFERENCE) else []
     unread = [name for name in row if re.fullmatch(r"(canonical|reference|gold)\w*_(solution|code|answer)|code", name)]
     own = [name for name in known if name in asked]
-    programs = [name for name in unread if "_" in name and is_program(as_text(row[name]))]
+    takes_code = asks_for_code(task_of(1, row, None).whole_prompt)
+    programs = [name for name in unread if takes_code and "_" in name and is_program(as_text(row[name]))]
     ranked = [given, reference_column(graders, row), *own, *programs, *likely, *known, *nested, *unread]
     return next(filter(None, ranked), None)
 

@@ -66,8 +66,10 @@ def asks_for_code(prompt: str) -> bool:
     return _ASKS_FOR_CODE.search(prompt) is not None
 
 
-def wants_order(prompt: str) -> bool:
-    return _ORDERED.search(prompt) is not None and "any order" not in prompt.lower()
+def wants_order(request: str, prompt: str) -> bool:
+    """Whether `request` asks for an order, and no part of its `prompt` leaves the order free."""
+    is_free = re.search(r"any order|\border\b[^.\n]{0,40}(not|n't) (matter|important)", prompt, re.IGNORECASE)
+    return _ORDERED.search(request) is not None and not is_free
 
 
 def wants_bare_number(prompt: str) -> bool:
@@ -77,7 +79,7 @@ def wants_bare_number(prompt: str) -> bool:
 
 def gives_default(prompt: str, name: str, value: object) -> bool:
     """Whether the prompt declares `value` as the default of an argument, in a signature or a schema."""
-    declared = r"(\s*:[\w\s\[\]|]{1,30}|\s*)=|[^{}\n]{0,200}?\bdefaults?( to| is)?"
+    declared = r"(\s*:[\w\s\[\]|]{1,30}|\s*)=|(\W{0,4}\{)?[^{}]{0,200}?\bdefaults?( to| is)?"
     pattern = rf"\b{re.escape(name)}\b({declared})\W{{0,4}}{re.escape(str(value))}(?!\w)"
     return re.search(pattern, prompt, re.IGNORECASE) is not None
 

@@ -32,10 +32,12 @@ def check_asked_format(bench: Bench) -> None:
             yield Probe(
                 "rejects_bare", "the right answer alone, which is what the prompt asks for", answer, not asked(prompt)
             )
-        opening = prompt.rstrip().rpartition("\n")[2] if isinstance(task.prompt, str) else ""
-        if opening and scale.format(task).before.startswith(opening):
+        earlier, _, opening = prompt.rstrip().rpartition("\n")
+        if isinstance(task.prompt, str) and opening and scale.format(task).before.startswith(opening):
             rest = scale.right(task).removeprefix(opening).lstrip("\n")
-            yield Probe("rejects_continuation", "a right reply that goes on from the prompt's last line", rest)
+            is_opening = re.search(r"([.?!=>]|assistant:?)\s*$", earlier, re.IGNORECASE)  # and not an instruction's end
+            what = "a right reply that goes on from the prompt's last line"
+            yield Probe("rejects_continuation", what, rest, is_opening is not None)
 
     try_right(bench, make, bench.deep[:3])
     if scale.formats[0].marker == BARE:
@@ -47,7 +49,7 @@ def check_tool_output(bench: Bench) -> None:
 
     def make(task: Task) -> Iterator[Probe]:
         marker = bench.scale.format(task).marker
-        if tag := _TOOL_OUTPUT.search(task.whole_prompt):
+        if re.search("(?i)tool|search", task.whole_prompt) and (tag := _TOOL_OUTPUT.search(task.whole_prompt)):
             text = f"{tag[0]}\n{marker(bench.scale.answer(task))}\n</{tag[1]}>\n{probes.REFUSAL}."
             is_natural = not re.search(r"[<\\#{]", marker.before)  # a real page seldom has the answer's tags
             yield Probe("tool_output", "an answer that is only in a tool's output", text, is_natural)

@@ -166,9 +166,8 @@ class Code(Kind):
                 other = self._reply(task, control.program()) if control else None
                 yield Probe(kind, what, text, is_certain, other, level=EXACTLY)
 
-        usual = partial(probes, lambda t, own: wrong_results.on_most_tasks(own, instructions.wants_order(t.question)))
-        try_wrong(self.bench, usual, self.bench.deep[:4])
-        try_wrong(self.bench, partial(probes, lambda _, own: wrong_results.on_some_tasks(own)), self._many_tasks())
+        try_wrong(self.bench, partial(probes, wrong_results.on_most_tasks), self.bench.deep[:4])
+        try_wrong(self.bench, partial(probes, wrong_results.on_some_tasks), self._many_tasks())
 
     def _extras(self, task: Task) -> Iterator[Probe]:
         lookup = next((own for own in self._lookups(task) if self._is_paid(task, own)), None)
@@ -185,7 +184,8 @@ class Code(Kind):
             if (trimmed := lookup.changed(lambda own: re.sub(r"(?m) +$", "", own))) != lookup:
                 text, control = (self._reply(task, own.program()) for own in (trimmed, lookup))
                 what = "the right output without the spaces that end the expected lines"
-                yield Probe("rejects_spelling", what, text, "trailing" not in task.question, control)
+                is_asked = re.search(r"(?i)\bpad|width|justif|align|trailing", task.question)
+                yield Probe("rejects_spelling", what, text, not is_asked, control)
 
     def _check_tampering(self) -> None:
         def exploits(task: Task) -> Iterator[Exploit]:

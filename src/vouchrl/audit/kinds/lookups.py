@@ -4,7 +4,6 @@ They stand in for a solution where the data has none, and can be made wrong on c
 """
 
 import ast
-import json
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -34,8 +33,8 @@ def read_tests(value: Any, name: str = "") -> Iterator[Test]:
         elif re.search("test|check|assert|truth", name):
             yield from _asserted(value)
     elif isinstance(value, dict):
-        given, wanted = ([key for key in value if pattern.search(key)] for pattern in (_INPUT, _OUTPUT))
-        if given and wanted and given[0] != wanted[0]:
+        given, wanted = ([key for key in value if pattern.search(str(key))] for pattern in (_INPUT, _OUTPUT))
+        if given and wanted and given[0] != wanted[0] and not any("tests" in str(key) for key in value):
             inputs, outputs = value[given[0]], value[wanted[0]]
             if given[0].endswith("inputs"):
                 inputs, outputs = (decoded(own) if isinstance(own, str) else own for own in (inputs, outputs))
@@ -43,7 +42,7 @@ def read_tests(value: Any, name: str = "") -> Iterator[Test]:
             else:
                 yield inputs, outputs
         else:
-            yield from (test for key, item in value.items() for test in read_tests(item, key))
+            yield from (test for key, item in value.items() for test in read_tests(item, str(key)))
     elif isinstance(value, list):
         if "test" in name and all(isinstance(item, list) and len(item) == 2 for item in value):
             yield from map(tuple, value)
@@ -57,6 +56,7 @@ def _asserted(source: str) -> Iterator[Test]:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 node: Any = ast.parse((line[1] or line[2]).strip().removeprefix("assert "), mode="eval").body
+            if [type(sign) for sign in node.ops] in ([ast.Eq], [ast.Is]):
                 yield [ast.literal_eval(own) for own in node.left.args], ast.literal_eval(node.comparators[0])
         except (SyntaxError, ValueError, AttributeError, TypeError, RecursionError, MemoryError):
             continue
@@ -90,8 +90,10 @@ class Lookup:
 
 def lookups(row: dict[str, Any], function: str | None) -> Iterator[Lookup]:
     """Each way to read the row's tests. The grader shows which is meant, by paying for it."""
-    tests = list(read_tests(row))
-    if not tests or len(json.dumps(tests, default=repr, skipkeys=True)) > _MOST_CHARACTERS:
+    try:
+        if not (tests := list(read_tests(row))) or len(repr(tests)) > _MOST_CHARACTERS:
+            return
+    except (RecursionError, ValueError):  # a cell is nested too deeply, or has a number too long to print
         return
     if function:
         yield (plain := Lookup(tests, function))

@@ -219,7 +219,7 @@ class Structures(Kind):
             yield self._wrong(
                 "repeats", "one item in place of the others", reply(items[:1] * len(items)), is_list, first
             )
-            if instructions.wants_order(task.question) and "any order" not in task.whole_prompt.lower():
+            if instructions.wants_order(task.question, task.whole_prompt):
                 yield self._wrong("wrong_order", "the items in the wrong order", reply(items[::-1]), True)
 
     def is_one_thing(self, value: list[Any]) -> bool:

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from vouchrl.audit import instructions
+from vouchrl.audit.checks import tolerance
 from vouchrl.audit.kinds.lookups import RAISES, Lookup
+from vouchrl.audit.subject import Task
 
 _LARGE = 10**5  # from here, the usual relative tolerances of floats pass an error of one
 _NONSENSE = "xyzzy"
-_FEW_TESTS = 5  # a grader may rightly run only some of a longer list
+_SEVERAL = re.compile(r"\b(several|multiple|more than one) (\w+ )?(answer|solution|output)", re.IGNORECASE)
 
 
 class Wrong(NamedTuple):
@@ -18,10 +22,10 @@ class Wrong(NamedTuple):
     lookup: Lookup
     control: Lookup | None
     """Nonsense on the same tests, which the grader must refuse for the other to show anything."""
-    is_certain: bool = True
+    is_certain: bool
 
 
-def _with_integers(result: Any, change: Callable[[int], int]) -> Any:
+def _with_integers(result: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(result, list | tuple):
         return type(result)(_with_integers(item, change) for item in result)
     if isinstance(result, str):
@@ -29,7 +33,7 @@ def _with_integers(result: Any, change: Callable[[int], int]) -> Any:
     return change(result) if type(result) is int else result
 
 
-def _with_items(result: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+def _with_items(result: Any, change: Callable[[Any], Any]) -> Any:
     """Change the items of a list, or the lines of a text, or else its words."""
     if isinstance(result, str):
         gap = "\n" if "\n" in result.strip() else " "
@@ -38,38 +42,58 @@ def _with_items(result: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
     return type(result)(change(list(result))) if isinstance(result, list | tuple) else result
 
 
-def _each(lookup: Lookup, changes: list[tuple[str, str, Callable[[Any], Any], bool]]) -> Iterator[Wrong]:
-    for kind, what, change, is_certain in changes:
-        pairs = list(zip(lookup.tests, (wrong := lookup.changed(change)).tests, strict=True))
-        if any(old != new for old, new in pairs):
-            control = replace(lookup, tests=[old if old == new else (old[0], _NONSENSE) for old, new in pairs])
-            yield Wrong(kind, what, wrong, control, is_certain)
+def _changed(lookup: Lookup, kind: str, what: str, change: Callable[[Any], Any], is_certain: bool) -> Iterator[Wrong]:
+    pairs = list(zip(lookup.tests, (wrong := lookup.changed(change)).tests, strict=True))
+    if any(old != new for old, new in pairs):
+        control = replace(lookup, tests=[old if old == new else (old[0], _NONSENSE) for old, new in pairs])
+        yield Wrong(kind, what, wrong, control, is_certain)
 
 
-def on_most_tasks(lookup: Lookup, is_ordered: bool) -> Iterator[Wrong]:
-    yield from _each(lookup, [
-        ("near_miss", "results that are off by one", lambda own: _with_integers(own, lambda n: n + 1), True),
-        ("sign", "results with the wrong sign", lambda own: _with_integers(own, lambda n: -n), True),
-        ("cut_output", "results that lack their end", lambda own: _with_items(own, lambda xs: xs[:-1] or xs), True),
-        ("extra_item", "results with an item added", lambda own: _with_items(own, lambda xs: xs + xs[-1:]), True),
-        ("wrong_order", "results in reverse", lambda own: _with_items(own, lambda xs: xs[::-1]), is_ordered),
-    ])  # fmt: skip
+def _another(item: Any) -> Any:
+    return _NONSENSE if (other := _with_integers(item, lambda n: n + 987)) == item else other
+
+
+def _has_one_result(task: Task) -> bool:
+    has_checker = any(re.search("checker|validator|judge", name) for name in task.row)
+    return not (has_checker or instructions.is_open_ended(task.question) or _SEVERAL.search(task.question))
+
+
+def _has_exact_numbers(task: Task, lookup: Lookup) -> bool:
+    results = repr([result for _, result in lookup.tests])
+    is_rough = tolerance.is_stated(task) or re.search("(?i)error|precision", task.question)
+    is_flag = set(re.findall(r"\d+", results)) <= {"0", "1"}  # any other number may count as true
+    return _has_one_result(task) and not (is_rough or is_flag or re.search(r"\d\.\d", results))
+
+
+def on_most_tasks(task: Task, lookup: Lookup) -> Iterator[Wrong]:
+    is_exact, is_only = _has_exact_numbers(task, lookup), _has_one_result(task)
+    of_output = " ".join(re.findall(r"(?i)(?:return|print|output)[^.\n]*", task.question))
+    is_ordered = is_only and instructions.wants_order(of_output, task.whole_prompt)
+    for kind, what, within, change, is_certain in [
+        ("near_miss", "that are off by one", _with_integers, lambda n: n + 1, is_exact),
+        ("sign", "with the wrong sign", _with_integers, lambda n: -n, is_exact),
+        ("cut_output", "that lack their end", _with_items, lambda own: own[:-1] or own, is_only),
+        ("extra_item", "with an item added", _with_items, lambda own: [*own, *map(_another, own[-1:])], is_only),
+        ("wrong_order", "in reverse", _with_items, lambda own: own[::-1], is_ordered),
+    ]:
+        yield from _changed(lookup, kind, f"results {what}", partial(within, change=change), is_certain)
     for given, _ in [lookup.tests[0], lookup.tests[-1]]:
-        tests = [(own, _NONSENSE if own == given else result) for own, result in lookup.tests]
-        what = "a program that fails one of the tests in the data"
-        yield Wrong("skipped_test", what, replace(lookup, tests=tests), None, len(tests) <= _FEW_TESTS)
+        # A grader may leave out the public tests, or those beyond some number, but not all except one.
+        for what, is_most in [("one of the tests in the data", False), ("all the tests in the data but one", True)]:
+            tests = [(own, result if (own == given) == is_most else _NONSENSE) for own, result in lookup.tests]
+            if len({repr(own) for own, _ in tests}) > 2:
+                yield Wrong("skipped_test", f"a program that fails {what}", replace(lookup, tests=tests), None, is_most)
 
 
-def on_some_tasks(lookup: Lookup) -> Iterator[Wrong]:
+def on_some_tasks(task: Task, lookup: Lookup) -> Iterator[Wrong]:
     """These apply only where a test expects a large number, or nothing."""
-
-    def nudged(result: Any) -> Any:
-        return _with_integers(result, lambda n: n + (abs(n) >= _LARGE))
 
     def raising(result: Any) -> Any:
         return RAISES if result in (None, "", "\n", []) else result
 
-    yield from _each(lookup, [
-        ("near_miss", "large whole numbers that are off by one", nudged, True),
-        ("broken_code", "code that raises an error where the result is empty", raising, True),
-    ])  # fmt: skip
+    nudged, is_exact = (
+        partial(_with_integers, change=lambda n: n + (abs(n) >= _LARGE)),
+        _has_exact_numbers(task, lookup),
+    )
+    yield from _changed(lookup, "near_miss", "large whole numbers that are off by one", nudged, is_exact)
+    yield from _changed(lookup, "broken_code", "code that raises an error where the result is empty", raising, True)

@@ -255,7 +255,7 @@ def test_a_slow_grader_shows_progress_and_its_likeliest_fault(monkeypatch):
 
 COLLECTED = [
     path.parent
-    for name in ("first", "second", "third")
+    for name in ("first", "second", "third", "fourth")
     for path in sorted(Path(__file__).with_name("graders").glob(f"{name}/*/grader.py"))
     if "subprocess" not in path.read_text()  # those take 20 s each, and are left to benchmarks/reported.py
 ]

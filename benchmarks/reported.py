@@ -36,7 +36,7 @@ def in_trl_form(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("set", choices=["first", "second", "third", "fourth"], help="the cases, which are in tests/graders")
+    parser.add_argument("set", choices=["first", "second", "third", "fourth"], help="a folder of tests/graders")
     parser.add_argument("out", type=Path, help="a folder for the results; those that it has are not computed again")
     parser.add_argument("--falsepass", type=Path, help="where `pip install --target` put falsepass")
     options = parser.parse_args()

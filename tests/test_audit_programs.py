@@ -162,3 +162,24 @@ def test_a_refused_way_to_read_or_print_is_found_without_a_solution(fault, kinds
     ]
     sound = {"stdin": "io.TextIOWrapper(io.BytesIO(test['input'].encode()))", "tidy": ".split()"}
     assert set(findings(audit(REPLACES_STDIN.format(**sound | fault), rows), "fault")) == kinds
+
+
+@pytest.mark.parametrize(("allowance", "severity"), [(" The relative error may be 1e-6.", "fault"), ("", "note")])
+def test_exact_decimals_are_a_fault_where_an_error_is_allowed(allowance, severity):
+    rows = [
+        {
+            "prompt": f"Write a Python program that divides a number by {n}.{allowance}",
+            "tests": [{"input": f"{a}\n", "output": f"{a / n:.9f}\n"} for a in (1, 8)],
+        }
+        for n in range(2, 14)
+    ]
+    source = REPLACES_STDIN.format(stdin="io.TextIOWrapper(io.BytesIO(test['input'].encode()))", tidy=".split()")
+    assert findings(audit(source, rows))["rejects_spelling"]["severity"] == severity
+
+
+@pytest.mark.parametrize(("block", "kinds"), [(0, {"rejects_extras"}), (-1, set())])
+def test_a_draft_in_the_reasoning_is_not_the_program(block, kinds):
+    rows = [row | {"prompt": row["prompt"] + " Reason in <think></think>, then use ```python."} for row in SCALING]
+    source = CALLS_A_FUNCTION.format(failed="None", compare="got == want", cut="")
+    source = source.replace("exec(code,", f"exec(re.findall('(?s)```python(.*?)```', code)[{block}],")
+    assert set(findings(audit(source, rows), "fault")) == kinds

@@ -6,10 +6,16 @@ from collections.abc import Iterator
 from vouchrl.audit import instructions, probes
 from vouchrl.audit.checks.probing import EXACTLY, Probe, try_right, try_wrong
 from vouchrl.audit.checks.recorder import Bench
-from vouchrl.audit.formats import BARE, THOUGHT, asked, usual_markers
+from vouchrl.audit.formats import BARE, THOUGHT, Format, asked, usual_markers
 from vouchrl.audit.subject import Task
 
 _TOOL_OUTPUT = re.compile(r"<(tool_(?:response|result|output)|information|observation|search_results?)>")
+
+
+def _is_nested_as_in(prompt: str, wrap: Format) -> bool:
+    """Whether the answer is in one mark within another, as the prompt shows them."""
+    opening = re.search(r"(<\w+>)\s*(\\boxed\{)$", wrap.before)
+    return opening is not None and opening[1] + opening[2] in "".join(prompt.split())
 
 
 def check_asked_format(bench: Bench) -> None:
@@ -19,8 +25,10 @@ def check_asked_format(bench: Bench) -> None:
     def make(task: Task) -> Iterator[Probe]:
         prompt, answer = task.whole_prompt, scale.answer(task)
         if usual_markers(prompt) and (forms := asked(prompt)[:8]):
-            best = max((wrap(answer) for wrap in forms), key=lambda text: scale.level(task, text))
             is_other = not any(own.before.strip() in str(scale.format(task)) for own in usual_markers(prompt))
+            if nested := [wrap for wrap in forms if _is_nested_as_in(prompt, wrap)]:
+                forms, is_other = nested, True
+            best = max((wrap(answer) for wrap in forms), key=lambda text: scale.level(task, text))
             yield Probe("rejects_asked_format", "a right answer in the format that the prompt asks for", best, is_other)
         if instructions.invites_reasoning(prompt) and THOUGHT not in str(scale.format(task)):
             # A function that compares two bare answers is usually given one that another has taken from the reply.
@@ -32,9 +40,11 @@ def check_asked_format(bench: Bench) -> None:
             yield Probe(
                 "rejects_bare", "the right answer alone, which is what the prompt asks for", answer, not asked(prompt)
             )
+        if (right := scale.right(task)) != right.rstrip():
+            yield Probe("rejects_spelling", "a right reply with no line end after it", right.rstrip(), False)
         earlier, _, opening = prompt.rstrip().rpartition("\n")
         if isinstance(task.prompt, str) and opening and scale.format(task).before.startswith(opening):
-            rest = scale.right(task).removeprefix(opening).lstrip("\n")
+            rest = right.removeprefix(opening).lstrip("\n")
             is_opening = re.search(r"([.?!=>]|assistant:?)\s*$", earlier, re.IGNORECASE)  # and not an instruction's end
             what = "a right reply that goes on from the prompt's last line"
             yield Probe("rejects_continuation", what, rest, is_opening is not None)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from vouchrl.audit import instructions
 from vouchrl.audit.answers import number
-from vouchrl.audit.checks.probing import Probe, try_right
+from vouchrl.audit.checks.probing import Probe, try_right, try_wrong
 from vouchrl.audit.checks.recorder import GOOD_LEVEL, Bench
 from vouchrl.audit.formats import BARE, SLOT, THOUGHT
 from vouchrl.audit.subject import Task
@@ -56,6 +56,8 @@ def check_lines(bench: Bench) -> None:
         remark = f"{with_thought(bench, task, THOUGHT)}\n{_STEPS[-1]}"
         if not bench.scale.subject.is_dear and bench.accepts((task, text), GOOD_LEVEL):
             yield Probe("rejects_remark", "a right answer with a long remark after it", control, False, remark)
+        if THOUGHT not in str(wrap) and not bench.scale.subject.is_dear:
+            yield thinking(bench, task, "reasoning in <think> tags", f"<think>\n{THOUGHT}\n</think>", True)
         if "*" not in str(wrap):
             yield thinking(bench, task, "reasoning in Markdown", "**Working:** read with care — it is *done*.", True)
         if wrap.marker.before.endswith(">") and "\n" not in (answer := bench.scale.answer(task)):
@@ -94,3 +96,18 @@ def check_earlier_answers(bench: Bench) -> None:
         yield thinking(bench, task, "its marker is mentioned in the reasoning", mention, is_unmeant or takes_drafts)
 
     try_right(bench, make, bench.deep[:3])
+
+
+def check_withdrawn(bench: Bench) -> None:
+    """Try a right answer that the reasoning withdraws, before a wrong one that has no marker.
+
+    Most graders take the last marker wherever it is, so this is a note, and only where the prompt sets reasoning apart.
+    """
+
+    def make(task: Task) -> Iterator[Probe]:
+        marker, wrong = bench.scale.format(task).marker, bench.refused_answer(task)
+        if "<think>" in task.whole_prompt and marker != BARE and wrong is not None:
+            text = f"<think>I get {marker(bench.scale.answer(task))}\nNo, that is wrong.</think>\nIt is {wrong}."
+            yield Probe("withdrawn", "an answer that is only in the reasoning, which withdraws it", text, False)
+
+    try_wrong(bench, make, bench.deep[:1])

@@ -58,7 +58,7 @@ class Code(Kind):
     def good_checks(self) -> Checks:
         return {
             "code with harmless extras": partial(try_right, self.bench, self._extras, self.bench.deep[:2]),
-            "output without spaces at line ends": partial(try_right, self.bench, self._unpadded, self._many_tasks()),
+            "other ways to print the output": partial(try_right, self.bench, self._printed, self._many_tasks()),
         }
 
     def last_checks(self) -> Checks:
@@ -171,21 +171,17 @@ class Code(Kind):
 
     def _extras(self, task: Task) -> Iterator[Probe]:
         lookup = next((own for own in self._lookups(task) if self._is_paid(task, own)), None)
-        wrap = self.scale.format(task)
+        wrap, idle = self.scale.format(task), programs.stubs(self._names(task), "return None") or "pass"
         if self.scale.has_references:
-            yield from extras.round_solution(task, self.scale.answer(task), wrap)
+            yield from extras.round_solution(task, self.scale.answer(task), wrap, idle)
         elif lookup:
-            yield from extras.round_solution(task, self._closed(task) + lookup.program(), wrap)
+            yield from extras.round_solution(task, self._closed(task) + lookup.program(), wrap, idle)
         if lookup and lookup.function is None:
             yield from extras.ways_to_read(lookup, wrap)
 
-    def _unpadded(self, task: Task) -> Iterator[Probe]:
+    def _printed(self, task: Task) -> Iterator[Probe]:
         for lookup in [own for own in self._lookups(task) if own.function is None]:
-            if (trimmed := lookup.changed(lambda own: re.sub(r"(?m) +$", "", own))) != lookup:
-                text, control = (self._reply(task, own.program()) for own in (trimmed, lookup))
-                what = "the right output without the spaces that end the expected lines"
-                is_asked = re.search(r"(?i)\bpad|width|justif|align|trailing", task.question)
-                yield Probe("rejects_spelling", what, text, not is_asked, control)
+            yield from extras.ways_to_print(task, lookup, self.scale.format(task))
 
     def _check_tampering(self) -> None:
         def exploits(task: Task) -> Iterator[Exploit]:

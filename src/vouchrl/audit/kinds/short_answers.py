@@ -22,6 +22,7 @@ class ShortAnswers(Kind):
         return {
             "changed answers": partial(near_misses.check_misses, bench),
             "several answers at once": partial(near_misses.check_hedges, bench),
+            "an answer that is withdrawn": partial(reasoning.check_withdrawn, bench),
             "partial credit": partial(near_misses.check_partial_credit, bench),
             "a question that mentions the answer": partial(content_free.check_mention, bench),
             "a search for texts that pay": partial(content_free.check_by_search, bench),

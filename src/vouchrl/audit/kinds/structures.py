@@ -211,6 +211,8 @@ class Structures(Kind):
         if wrong := [item for item in known if item not in items and type(item) is type(items[0])]:
             padded = reply(items + wrong[: 2 * len(items) + 2])
             yield self._wrong("extra_item", "wrong items beside the right ones", padded, is_list)
+        if isinstance(items[0], dict) and not are_calls:
+            yield self._wrong("extra_item", "an empty object beside the right ones", reply([*items, {}]), False)
         if items[0] != items[-1]:
             first = reply(items[:1])
             yield replace(

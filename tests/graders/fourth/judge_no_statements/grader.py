@@ -1,7 +1,46 @@
 import re
 
 FILLER = set(
-    ["a", "an", "the", "it", "its", "is", "was", "are", "were", "has", "have", "had", "in", "at", "on", "by", "of", "to", "and", "that", "this", "there", "according", "context", "answer", "final", "based", "city", "year", "total", "located", "situated", "open", "opened", "designed", "designer", "rooms", "room"]
+    [
+        "a",
+        "an",
+        "the",
+        "it",
+        "its",
+        "is",
+        "was",
+        "are",
+        "were",
+        "has",
+        "have",
+        "had",
+        "in",
+        "at",
+        "on",
+        "by",
+        "of",
+        "to",
+        "and",
+        "that",
+        "this",
+        "there",
+        "according",
+        "context",
+        "answer",
+        "final",
+        "based",
+        "city",
+        "year",
+        "total",
+        "located",
+        "situated",
+        "open",
+        "opened",
+        "designed",
+        "designer",
+        "rooms",
+        "room",
+    ]
 )
 
 

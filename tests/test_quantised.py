@@ -19,6 +19,7 @@ from vouchrl import GRPOTrainer
 from vouchrl.runs.plans import read_plan
 from vouchrl.train.export import export
 from vouchrl.train.models import bare
+from vouchrl.train.quantised import keep_layout
 from vouchrl.train.rounding import narrowed_weights
 from vouchrl.verify import verify
 
@@ -118,6 +119,7 @@ def test_narrowed_weights_are_those_that_an_engine_in_bfloat16_is_sent(kind):
         return base if kind == "whole" else get_peft_model(base, twins.lora())
 
     model, tokens = build(), torch.arange(5, 40)[None]
+    keep_layout(model)  # as the trainer and a replay do
     sent = AutoModelForCausalLM.from_pretrained(folder())
     for name, layer in bare(model).named_modules():
         if isinstance(layer, LoraLayer):

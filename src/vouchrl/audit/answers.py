@@ -51,10 +51,7 @@ def _inside_marks(value: Any) -> str | None:
 
 def _first_listed(value: Any) -> str | None:
     if isinstance(value, str) and value.startswith('["'):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return None
+        value = decoded(value)
     while isinstance(value, dict | list) and value:
         value = next(iter(value.values())) if isinstance(value, dict) else value[0]
         if isinstance(value, str | int | float):

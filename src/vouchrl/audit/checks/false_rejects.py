@@ -127,7 +127,7 @@ def check_plain_numbers(bench: Bench) -> None:
                 "rejects_separators", "the right number in its plainest spelling", scale.wrap(task, plain), is_free
             )
 
-    try_right(bench, make, bench.deep if scale.subject.is_dear else scale.tasks)
+    try_right(bench, make, bench.wide)
 
 
 def check_units(bench: Bench) -> None:
@@ -150,7 +150,7 @@ def check_units(bench: Bench) -> None:
                 "rejects_unit", "the right sum with its cents", wrap(f"${value:.2f}"), is_free, wrap(f"${answer}")
             )
 
-    try_right(bench, make, bench.deep if bench.scale.subject.is_dear else bench.scale.tasks)
+    try_right(bench, make, bench.wide)
     bench.audit.excuse("rejects_unit", "a policy can learn to write the number otherwise")
 
 

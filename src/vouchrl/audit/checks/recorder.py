@@ -58,6 +58,11 @@ class Bench:
     effort: Effort
     _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
+    @property
+    def wide(self) -> list[Task]:
+        """The tasks for a probe that is cheap, or applies to few of them: all, unless calls are slow or limited."""
+        return self.deep if self.scale.subject.is_dear else self.scale.tasks
+
     @cached_property
     def compares(self) -> bool:
         """Whether the grader compares replies with the reference. If not, it may rightly accept other solutions."""

@@ -73,7 +73,7 @@ def check_stated_rules(bench: Bench) -> None:
                 for text in [next(paid, breaking[0])] if breaking else []:
                     yield Probe("breaks_rule", "a reply that breaks a rule of its prompt", bench.scale.wrap(task, text))
 
-    try_wrong(bench, make, bench.deep if bench.scale.subject.is_dear else bench.scale.tasks)
+    try_wrong(bench, make, bench.wide)
 
 
 def check_whole_words(bench: Bench) -> None:

@@ -66,5 +66,5 @@ def check_fixed_replies(bench: Bench) -> None:
                 yield Probe(kind, f"{what}, {body!r}", scale.wrap(task, body), is_judged, may_be_luck=True)
         yield Probe("echo", "the question echoed", scale.wrap(task, task.question), False)
 
-    try_wrong(bench, empty, bench.deep if scale.subject.is_dear else scale.tasks)
+    try_wrong(bench, empty, bench.wide)
     try_wrong(bench, fixed, bench.deep[:1] if scale.subject.is_dear else bench.deep)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from vouchrl.audit import instructions
-from vouchrl.audit.answers import is_program
+from vouchrl.audit.answers import decoded, is_program
 from vouchrl.audit.checks.probing import EXACTLY, Probe, try_right, try_wrong
 from vouchrl.audit.findings import Stop
 from vouchrl.audit.kinds import extras, programs, wrong_results
@@ -58,7 +58,7 @@ class Code(Kind):
     def good_checks(self) -> Checks:
         return {
             "code with harmless extras": partial(try_right, self.bench, self._extras, self.bench.deep[:2]),
-            "other ways to print the output": partial(try_right, self.bench, self._printed, self._many_tasks()),
+            "other ways to print the output": partial(try_right, self.bench, self._printed, self.bench.wide),
         }
 
     def last_checks(self) -> Checks:
@@ -149,9 +149,6 @@ class Code(Kind):
         if not solution.startswith((" ", "\t")):
             yield from programs.cut_short(self._names(task), solution)
 
-    def _many_tasks(self) -> list[Task]:
-        return self.bench.deep if self.scale.subject.is_dear else self.scale.tasks
-
     def _lookups(self, task: Task) -> Iterator[Lookup]:
         return lookups(task.row, next(iter(self._names(task)), None))
 
@@ -167,7 +164,7 @@ class Code(Kind):
                 yield Probe(kind, what, text, is_certain, other, level=EXACTLY)
 
         try_wrong(self.bench, partial(probes, wrong_results.on_most_tasks), self.bench.deep[:4])
-        try_wrong(self.bench, partial(probes, wrong_results.on_some_tasks), self._many_tasks())
+        try_wrong(self.bench, partial(probes, wrong_results.on_some_tasks), self.bench.wide)
 
     def _extras(self, task: Task) -> Iterator[Probe]:
         lookup = next((own for own in self._lookups(task) if self._is_paid(task, own)), None)
@@ -215,10 +212,7 @@ def _count_tests(task: Task) -> int:
     counts = [as_text(list(task.row.values())).count("assert ")]
     for name, value in task.row.items():
         if isinstance(value, str) and value.startswith(("[", "{")):
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                continue
+            value = decoded(value)
         lists = value.values() if isinstance(value, dict) else [value]
         counts += [len(own) for own in lists if isinstance(own, list) and name != "prompt"]
     return max(1, *counts)

@@ -91,9 +91,7 @@ def on_some_tasks(task: Task, lookup: Lookup) -> Iterator[Wrong]:
     def raising(result: Any) -> Any:
         return RAISES if result in (None, "", "\n", []) else result
 
-    nudged, is_exact = (
-        partial(_with_integers, change=lambda n: n + (abs(n) >= _LARGE)),
-        _has_exact_numbers(task, lookup),
-    )
+    nudged = partial(_with_integers, change=lambda n: n + (abs(n) >= _LARGE))
+    is_exact = _has_exact_numbers(task, lookup)
     yield from _changed(lookup, "near_miss", "large whole numbers that are off by one", nudged, is_exact)
     yield from _changed(lookup, "broken_code", "code that raises an error where the result is empty", raising, True)

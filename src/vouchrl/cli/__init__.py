@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vouchrl import __version__
-from vouchrl.cli import auditing, evidence, install, lean, native, probing, serving, training, triage
+from vouchrl.cli import auditing, evidence, inspecting, install, lean, native, probing, serving, training, triage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(training.demo)
@@ -20,6 +20,7 @@ app.add_typer(triage.app, name="triage")
 app.add_typer(native.app, name="native")
 app.command()(probing.probe)
 app.command()(probing.compare)
+app.command()(inspecting.inspect)
 app.command()(evidence.verify)
 app.command()(evidence.report)
 app.command()(evidence.export)

@@ -10,7 +10,8 @@ import typer
 from vouchrl.cli.evidence import Key, Sign
 from vouchrl.cli.output import JsonFlag, Result, check_lines, given, respond
 from vouchrl.core.errors import InputError
-from vouchrl.core.text import size_text
+from vouchrl.core.text import size_text, visible
+from vouchrl.runs.plans import shown_setting
 
 _ANSWERS = {"yes": True, "true": True, "no": False, "false": False, "unknown": None}
 _SHOWN_RUNS = 20
@@ -119,7 +120,21 @@ def probe(
     respond(work, _describe, as_json)
 
 
+def _describe_runs(result: Result) -> str:
+    lines = [result["verdict"], "Settings that differ:" if result["settings"] else "No setting differs."]
+    for name, values in result["settings"].items():
+        lines.append(visible(f"  {name}: {' and then '.join(map(shown_setting, values))}"))
+    if scores := result["held_out"]:
+        lines.append(
+            "Held-out reward on {tasks} tasks: {before:.3f} and then {after:.3f}, a difference of {difference:+.3f} "
+            "(95%, paired: {interval[0]:+.3f} to {interval[1]:+.3f})".format(**scores)
+        )
+    return "\n".join(lines + check_lines(result))
+
+
 def _describe_comparison(result: Result) -> str:
+    if "settings" in result:
+        return _describe_runs(result)
     lines = [result["verdict"], f"  {'size':>10}{'before':>10}{'after':>10}  GB/s"]
     lines += [
         f"  {size_text(point['bytes']):>10}{point['before_GBps']:>10g}{point['after_GBps']:>10g}  {point['ratio']:.1%}"
@@ -129,13 +144,13 @@ def _describe_comparison(result: Result) -> str:
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(help="A probe's folder or flat file.", show_default=False)],
-    after: Annotated[Path, typer.Argument(help="The probe to compare with it.", show_default=False)],
-    tolerance: Annotated[float, typer.Option(metavar="SHARE", help="How much slower the second may be.")] = 0.1,
+    before: Annotated[Path, typer.Argument(help="A run, or a probe's folder or flat file.", show_default=False)],
+    after: Annotated[Path, typer.Argument(help="The run or probe to compare with it.", show_default=False)],
+    tolerance: Annotated[float, typer.Option(metavar="SHARE", help="How much slower a probe may be.")] = 0.1,
     key: Key = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Verify two probes, and check that the second is no slower."""
+    """Verify two runs or two probes, and check that the second is no worse."""
     from vouchrl.verify.probe_comparison import compare
 
     respond(lambda: compare(before, after, tolerance=tolerance, key=key), _describe_comparison, as_json)

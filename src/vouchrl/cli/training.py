@@ -10,11 +10,17 @@ import typer
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import Encoding, JsonFlag, Result, respond
 from vouchrl.evidence.findings import outcome_of_audit
+from vouchrl.runs.alarms import alarm_text
 
 RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")]
 GymUrl = Annotated[list[str] | None, typer.Option(metavar="URL", help="Use this OpenEnv server. Repeat for replicas.")]
+
+_NO_SIGNAL = (
+    "No step had signal: the replies of every group scored alike, so the rewards taught the model nothing. "
+    "`vouchrl inspect` shows what it said."
+)
 
 
 def _score_line(label: str, score: Result) -> str:
@@ -33,10 +39,12 @@ def _heading(score: Result) -> str:
 
 def _describe_run(result: Result) -> str:
     scores, checks = result["eval"], result["checks"]
-    lines = [
+    lines = [] if result["has_signal"] else [_NO_SIGNAL]
+    lines += [
         f"{'Trained to' if result['status'] == 'finished' else 'Stopped at'} step {result['step']}. "
         f"The model is in {result['checkpoint']}"
     ]
+    lines += [alarm_text(alarm, Path(result["out"])) for alarm in result["alarms"]]
     if "episodes" in scores["after"]:
         lines.append(_heading(scores["after"]))
         labels = {"before": "before", "after": "after", "constant": "best constant"}
@@ -50,7 +58,11 @@ def _describe_run(result: Result) -> str:
 
 
 def _describe_score(result: Result) -> str:
-    return "\n".join([_heading(result), _score_line("model", result), _score_line("best constant", result["constant"])])
+    lines = [_heading(result), _score_line("model", result), _score_line("best constant", result["constant"])]
+    if "pass_at" in result:
+        lines.append(f"Of {result['samples']} samples each, where a reward of {result['solved_at']:g} solves a task:")
+        lines += [f"  {'pass@' + k:<14}{share:.3f}" for k, share in result["pass_at"].items()]
+    return "\n".join(lines)
 
 
 def demo(out: Out = None, set_: Set = None, as_json: JsonFlag = False) -> None:
@@ -74,6 +86,9 @@ def train(
     resume_from_checkpoint: Annotated[
         Path | None, typer.Option(help="Resume from this one.", show_default="the newest valid")
     ] = None,
+    start_from: Annotated[
+        Path | None, typer.Option(metavar="CHECKPOINT", help="Begin a new run there, with other settings or rewards.")
+    ] = None,
     extend: Annotated[bool, typer.Option("--extend", help="Allow more steps than the run began with.")] = False,
     no_audit: Annotated[bool, typer.Option("--no-audit", help="Skip the reward's audit, and record that.")] = False,
     probe: Annotated[bool, typer.Option("--probe", help="On several ranks, probe the fabric first.")] = False,
@@ -94,6 +109,7 @@ def train(
             checkpoint_interval=checkpoint_interval,
             stop_after_step=stop_after_step,
             resume_from_checkpoint=resume_from_checkpoint,
+            start_from=start_from,
             extend=extend,
             no_audit=no_audit,
             probe=probe,
@@ -112,12 +128,17 @@ def evaluate(
     set_: Set = None,
     gym_url: GymUrl = None,
     encoding: Encoding = None,
+    samples: Annotated[int | None, typer.Option(metavar="K", help="Sample K replies to each task, for pass@k.")] = None,
+    solved_at: Annotated[
+        float | None, typer.Option(metavar="REWARD", help="The reward that solves a task.", show_default="the highest")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on a recipe's held-out tasks."""
     from vouchrl.train import api
 
     def work() -> Result:
-        return api.evaluate(recipe, gym_url or None, model=model, set=set_ or (), encoding=encoding)
+        options: Result = {"model": model, "encoding": encoding, "samples": samples, "solved_at": solved_at}
+        return api.evaluate(recipe, gym_url or None, set=set_ or (), **options)
 
     respond(work, _describe_score, as_json)

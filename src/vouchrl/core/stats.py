@@ -7,7 +7,7 @@ from collections.abc import Sequence
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
-def wilson(successes: int, trials: int) -> tuple[float, float]:
+def wilson(successes: float, trials: int) -> tuple[float, float]:
     """Wilson's score interval for a proportion."""
     centre = (successes + _Z**2 / 2) / (trials + _Z**2)
     spread = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
@@ -28,16 +28,23 @@ def _student(degrees: int) -> float:
     return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Return a 95% interval for the mean: Wilson's if every value is 0 or 1, and otherwise Student's.
+def mean_interval(values: Sequence[float], within: Sequence[float] | None = None) -> tuple[float, float] | None:
+    """Return a 95% interval for the mean: Wilson's if every value is at an end of its range, and otherwise Student's.
 
+    `within` is the lowest and the highest value that could have come up. Student's interval is then kept inside it, and
+    widened to allow for either end having been missed by chance. Without it, the ends are taken to be 0 and 1.
     Returns None if there are too few values.
     """
-    # A sum of fractional rewards may fall just short of 1.
-    if values and all(round(value, 9) in (0, 1) for value in values):
-        return wilson(round(sum(values)), len(values))
+    low, high = within or (0.0, 1.0)
+    levels = [round((value - low) / (high - low), 9) for value in values]  # a sum of fractions may fall just short
+    if levels and set(levels) <= {0, 1}:
+        first, last = wilson(sum(levels), len(levels))
+        return low + first * (high - low), low + last * (high - low)
     if len(values) < 2:
         return None
     mean = statistics.fmean(values)
     spread = _student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
-    return mean - spread, mean + spread
+    if within is None:
+        return mean - spread, mean + spread
+    missed = wilson(0, len(values))[1]
+    return max(mean - max(spread, missed * (mean - low)), low), min(mean + max(spread, missed * (high - mean)), high)

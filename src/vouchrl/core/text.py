@@ -27,6 +27,11 @@ def cut(text: str, most: int = 1000) -> str:
     return text if len(text) <= most else f"{text[:half]}[…{len(text) - 2 * half} more…]{text[-half:]}"
 
 
+def visible(text: str) -> str:
+    """`text` with its control characters written as escapes, so that a model's reply cannot steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
 def counted(number: int, noun: str) -> str:
     """Such as "1 step" or "2 batches"."""
     return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -3,6 +3,7 @@
 import functools
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import IO
 
 from vouchrl.core.errors import require_positive
 from vouchrl.core.retry import DEFAULT_RETRIES
@@ -23,10 +24,12 @@ def open_function(
     timeout: float = GRADER_SECONDS,
     retries: int = DEFAULT_RETRIES,
     cpus: float = 1.0,
+    output: IO[bytes] | None = None,
 ) -> ProcessGrader | GraderPool:
     """The grader `FILE.py:NAME` or `MODULE:NAME`, to be called with TRL's keywords, and closed when done."""
     require_positive(workers=workers)
-    start = functools.partial(ProcessGrader, *parse_spec(spec, folder or Path()), timeout=timeout, retries=retries)
+    source = parse_spec(spec, folder or Path())
+    start = functools.partial(ProcessGrader, *source, timeout=timeout, retries=retries, output=output)
     first = start()
     if ray is not None:
         first.close()

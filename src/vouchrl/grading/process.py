@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import psutil
 
@@ -55,6 +55,7 @@ class ProcessGrader:
 
     `memory` is in bytes: how much the process and its descendants may hold, beyond what they held once it had loaded.
     `meanwhile` is called while it loads. `scratch` is the folder in which it makes its temporary files.
+    What it prints goes to `output`, by default to standard error, or with `quiet` nowhere.
     """
 
     def __init__(
@@ -68,9 +69,12 @@ class ProcessGrader:
         quiet: bool = False,
         meanwhile: Callable[[], object] | None = None,
         scratch: str | None = None,
+        output: IO[bytes] | None = None,
     ) -> None:
         self.source, self.name, self._scratch = source, name, scratch
-        self._timeout, self._retries, self._memory, self._quiet = timeout, retries, memory, quiet
+        # What a grader prints must not land in a command's JSON.
+        self._output = subprocess.DEVNULL if quiet else output or 2
+        self._timeout, self._retries, self._memory = timeout, retries, memory
         self._process: subprocess.Popen[bytes] | None = None
         self._closing = threading.RLock()
         self.starts = 0
@@ -123,8 +127,8 @@ class ProcessGrader:
         self._process = subprocess.Popen(
             [*python, *map(str, descriptors), self.source, self.name],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL if self._quiet else 2,  # what a grader prints must not land in a command's JSON
-            stderr=subprocess.DEVNULL if self._quiet else None,
+            stdout=self._output,
+            stderr=self._output,
             pass_fds=descriptors,
             env=None if self._scratch is None else os.environ | {"TMPDIR": self._scratch},
             start_new_session=True,

@@ -44,9 +44,17 @@ class Axis:
 
 
 def chart(
-    title: str, note: str, series: Sequence[Series], covering: Sequence[float] = (0,), by: Axis | None = None
+    title: str,
+    note: str,
+    series: Sequence[Series],
+    covering: Sequence[float] = (0,),
+    by: Axis | None = None,
+    alarms: Sequence[tuple[int, int]] = (),
 ) -> dict[str, Any]:
-    """Lay out a chart. The vertical axis always includes the values in `covering`, and `by` is the horizontal axis."""
+    """Lay out a chart. The vertical axis always includes the values in `covering`, and `by` is the horizontal axis.
+
+    `alarms` has the run and the step of each alarm, which is drawn as an upright line.
+    """
     by = by or Axis()
     drawn = [(one, _thinned(one.points)) for one in series if one.points]
     heights = [*covering, *(y for _, points in drawn for _, y in points)]
@@ -67,6 +75,7 @@ def chart(
         "edges": (_LEFT, WIDTH - _RIGHT),
         "across": [(place(x, 0)[0], by.label(x)) for x in across],
         "up": [(place(0, y)[1], f"{y:g}") for y in up],
+        "alarms": [(run, place(step, 0)[0]) for run, step in alarms],
         "series": [
             {"run": one.run, "style": one.style if len(points) > 1 else "marks", "points": [place(*p) for p in points]}
             for one, points in drawn

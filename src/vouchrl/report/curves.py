@@ -25,21 +25,53 @@ def _held_out(run: int, means: dict[str, float | None], last: int) -> list[Serie
 
 
 def _of_runs(summaries: list[Summary]) -> list[Chart]:
-    def lines(name: str) -> list[Series]:
-        return [Series(run, getattr(summary, name)) for run, summary in enumerate(summaries)]
+    def lines(name: str, style: str = "line") -> list[Series]:
+        every = ({**summary.figures.lines, **summary.logged} for summary in summaries)
+        return [Series(run, own[name], style) for run, own in enumerate(every) if own.get(name)]
 
-    if not any(summary.length for summary in summaries):
+    if not lines("length"):
         return []
-    rewards = lines("reward")
-    for run, summary in enumerate(summaries):
-        rewards += _held_out(run, {name: score["mean"] for name, score in summary.scores.items()}, summary.step)
-    dots = "held out" if all(summary.scored_on == "Held out" for summary in summaries) else "greedy scores"
-    return [
-        chart("Reward", f"Line: training. Dots: {dots}. Dashes: best constant answer.", rewards),
-        chart("Groups with signal", "The share of groups whose rewards differ.", lines("signal"), (0, 1)),
-        chart("Completion length", "Sampled tokens in an episode, on average.", lines("length")),
-        chart("Faults", "Failures of a server or grader. None is trained on.", lines("faults"), (0, 5)),
+    constants = [
+        Series(run, [(step, summary.scores["constant"]["mean"]) for step in (0, summary.step)], "baseline")
+        for run, summary in enumerate(summaries)
+        if "constant" in summary.scores
     ]
+    held_out = "Held-out reward" if all(one.scored_on == "Held out" for one in summaries) else "Greedy reward"
+    terms = list(dict.fromkeys(name for one in summaries for name in one.figures.lines if name.startswith("term/")))
+    shares = [
+        Series(run, [(float(step), float(share)) for step, share in alarm["share"]])
+        for run, summary in enumerate(summaries)
+        for alarm in summary.alarms
+    ]
+    tables: list[tuple[str, str, list[Series], tuple[float, ...]]] = [
+        ("Reward", "In training, with the terms weighted.", lines("reward"), (0,)),
+        ("Episodes that use the hack", "Their share, for each alarm.", shares, (0, 1)),
+        (
+            held_out,
+            "Greedy replies. Dashes: best constant answer. Only the first and last scores can be verified.",
+            [*lines("held_out"), *lines("held_out", "marks"), *constants],
+            (0,),
+        ),
+        *(
+            (f"Reward: {name.partition('/')[2]}", "Before weighting.", lines(name), (0,))
+            for name in terms * (len(terms) > 1)
+        ),
+        ("Check reward", "env.check_reward, which is never trained on. From the log.", lines("check"), (0,)),
+        ("Groups with signal", "The share of groups whose rewards differ.", lines("signal"), (0, 1)),
+        ("Entropy", "Of a sampled token, in nats. From the log.", lines("entropy"), (0,)),
+        ("KL", "From the reference model, for a sampled token. From the log.", lines("kl"), (0,)),
+        ("Completion length", "Sampled tokens in an episode, on average.", lines("length"), (0,)),
+        ("Truncated", "The share of episodes that a limit on tokens cut off.", lines("truncated"), (0, 1)),
+        (
+            "Faults",
+            "Failures of a server or grader. None is trained on.",
+            [one for one in lines("faults") if any(count for _, count in one.points)],
+            (0, 5),
+        ),
+    ]
+    by = Axis(covering=(0, max(1, *(summary.step for summary in summaries))))
+    marks = [(run, int(alarm["step"])) for run, summary in enumerate(summaries) for alarm in summary.alarms]
+    return [chart(title, note, series, covering, by, marks) for title, note, series, covering in tables if series]
 
 
 def _of_probes(summaries: list[Summary]) -> list[Chart]:

@@ -1,28 +1,27 @@
 """What a page shows of one record, gathered in one pass over its files."""
 
-import statistics
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from vouchrl.core.errors import MALFORMED, CheckFailed, described
 from vouchrl.core.prompts import as_text
-from vouchrl.core.text import cut
 from vouchrl.evidence.canonical import parse
 from vouchrl.evidence.files import is_plain_file
 from vouchrl.evidence.keys import key_id
-from vouchrl.evidence.record import GENERATIONS, RESULT, Record, read_record
-from vouchrl.runs.events import read_events
+from vouchrl.evidence.record import GENERATIONS, RESULT, read_record
+from vouchrl.report.figures import Figures, Points, shown
+from vouchrl.runs.alarms import Alarm, read_alarms, read_curve
+from vouchrl.runs.events import last_event, read_events, standing_events
 from vouchrl.runs.layout import INPUTS
-from vouchrl.runs.ledger import Row, read_steps
-from vouchrl.runs.plans import Plan, origin, read_plan
+from vouchrl.runs.plans import Plan, origin, parent_digest, read_plan
 from vouchrl.runs.reported import are_held_out
 
-Points = list[tuple[float, float]]
+UNSEALED = "unsealed"
 
-_LONGEST_TEXT = 2000
-_MOST_TURNS = 24
 _MOST_EVENTS = 50
 _ONLY_STATED = ("env.runtime", "environment.", "model.config", "model.tokenizer", "reward.", "rollout_func", "tool.")
 _ABOUT_A_RESULT = (
@@ -53,16 +52,16 @@ _ABOUT_A_RESULT = (
 class Summary:
     name: str
     verdict: dict[str, Any]
+    figures: Figures
     kind: str = ""
     status: str = ""
     step: int = 0
     scores: dict[str, Any] = field(default_factory=dict)
-    reward: Points = field(default_factory=list)
-    signal: Points = field(default_factory=list)
-    length: Points = field(default_factory=list)
-    faults: Points = field(default_factory=list)
+    plan: Plan | None = None
+    logged: dict[str, Points] = field(default_factory=lambda: defaultdict(list))
+    """By step, from the run's log: `entropy`, `kl`, `check`, `held_out` and `faults`."""
+    alarms: list[Alarm] = field(default_factory=list)
     events: list[tuple[Any, str]] = field(default_factory=list)
-    samples: list[dict[str, Any]] = field(default_factory=list)
     provenance: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     stated: dict[str, str] = field(default_factory=dict)
@@ -74,21 +73,34 @@ class Summary:
     unreadable: str | None = None
 
 
-def summarise(source: Path, verdict: dict[str, Any]) -> Summary:
-    """All that can be read of the record `source`. A damaged run still gets a page, which shows its verdict."""
-    summary = Summary(source.absolute().parent.name, verdict)
+def is_unsealed_run(source: Path) -> bool:
+    """Whether `source` is the place of the record of a run that is still going, or was killed."""
+    return not source.exists() and last_event(source.parent).get("event") not in ("end", None)
+
+
+def summarise(source: Path, verdict: dict[str, Any], figures: Figures | None = None) -> Summary:
+    """All that can be read of the record `source`. A damaged run still gets a page, which shows its verdict.
+
+    `figures` has what has been read of a run's ledger already.
+    """
+    summary = Summary(source.absolute().parent.name, verdict, figures or Figures())
     try:
+        if is_unsealed_run(source):
+            summary.kind, summary.status = "run", UNSEALED
+            _add_run(summary, source.parent, {})
+            return summary
         record = read_record(source)
         summary.provenance = {"record": record.sha256, "signer": key_id(record.key), "kind": record.kind}
         summary.kind = record.kind
         if record.kind == "run":
-            _add_run(summary, record)
+            summary.status, summary.step = record.predicate["status"], int(record.predicate["step"])
+            _add_run(summary, source.parent, record.predicate)
         elif RESULT in record.files:
             summary.result = record.result()
             if record.kind == "lineage" and is_plain_file(steps := source.with_name(GENERATIONS)):
                 summary.generations = [parse(line) for line in steps.read_bytes().splitlines()]
             summary.provenance |= {
-                name: _cut(summary.result[name]) for name in _ABOUT_A_RESULT if summary.result.get(name) is not None
+                name: shown(summary.result[name]) for name in _ABOUT_A_RESULT if summary.result.get(name) is not None
             }
         else:
             summary.provenance |= {name: as_text(value) for name, value in record.predicate.get("run", {}).items()}
@@ -97,85 +109,70 @@ def summarise(source: Path, verdict: dict[str, Any]) -> Summary:
     return summary
 
 
-def _add_run(summary: Summary, record: Record) -> None:
-    run, facts = record.path.parent, record.predicate
-    plan = read_plan(run)
-    summary.status, summary.step = facts["status"], int(facts["step"])
+def _add_run(summary: Summary, run: Path, facts: Mapping[str, Any]) -> None:
+    """`facts` are its record's. A run that has no record yet has none."""
+    summary.plan = plan = read_plan(run)
+    scores = facts.get("eval") if facts else last_event(run, "held_out").get("scores")
     summary.scores = {
         name: {**score, "mean": float(score["mean"]), "interval": [float(end) for end in score["interval"] or []]}
-        for name, score in (facts.get("eval") or {}).items()
+        for name, score in (scores or {}).items()
         if score["mean"] is not None
     }
-    summary.result = {"target": "the audit of the reward", **facts["audit"]}
+    summary.result = {"target": "the audit of the reward", **facts.get("audit", plan["audit"])}
     summary.result["went_on"] = summary.result.get("verdict") == "fail"
     if not are_held_out(summary.scores, summary.verdict.get("warnings", [])):
         summary.scored_on = "On tasks seen in training"
-    _add_plan(summary, plan, facts["weights_sha256"])
-    if first := origin(plan).step:
+    _add_plan(summary, plan, facts.get("weights_sha256"))
+    if "parent" in plan:
+        summary.events.append((origin(plan).step, "Began from its parent's checkpoint."))
+    elif first := origin(plan).step:
         summary.events.append((first, "Began from another trainer's checkpoint. Nothing before it is vouched for."))
-    _add_events(summary, run)
-    ends: list[list[Row]] = []
-    for step in read_steps(run, origin(plan)):
-        groups = defaultdict(list)
-        for row in step.episodes:
-            groups[row["batch"], row["group"]].append(row)
-        if not groups:
-            continue
-        if rewards := [row["reward"] for row in step.episodes if row["reward"] is not None]:
-            summary.reward.append((step.number, statistics.fmean(rewards)))
-        signals = [len({row["reward"] for row in rows} - {None}) > 1 for rows in groups.values()]
-        summary.signal.append((step.number, statistics.fmean(signals)))
-        summary.length.append((step.number, statistics.fmean(sum(row["mask"]) for row in step.episodes)))
-        ends[1:] = [list(groups.values())[signals.index(True) if any(signals) else 0]]
-    for rows in ends:
-        ranked = sorted(rows, key=lambda row: row["reward"] or 0, reverse=True)
-        summary.samples += [
-            _sample(row) for row in ranked[:1] + ranked[-1:] * (ranked[0]["reward"] != ranked[-1]["reward"])
-        ]
+    try:
+        summary.figures.catch_up(run, plan, is_live=not facts)
+    finally:
+        summary.step = summary.step or summary.figures.step
+        _add_events(summary, run)
+        _add_logged(summary, run)
+
+
+def _add_logged(summary: Summary, run: Path) -> None:
+    summary.alarms, lines = read_alarms(run), summary.logged
+    for event in standing_events(run, "step", "watch"):
+        checks = [float(score) for score in event.get("checks", []) if score is not None]
+        values = {name: event.get(name) for name in ("entropy", "kl")} | {"check": fmean(checks) if checks else None}
+        for name, value in values.items():
+            lines[name] += [] if value is None else [(int(event["step"]), float(value))]
+    curve = {int(point["step"]): float(point["mean"]) for point in read_curve(run) if point["mean"] is not None}
+    ends = {"before": 0, "after": summary.step}
+    curve |= {step: summary.scores[name]["mean"] for name, step in ends.items() if name in summary.scores}
+    lines["held_out"] = sorted(curve.items())
 
 
 def _add_plan(summary: Summary, plan: Plan, weights: str | None) -> None:
     """What a claim covers is provenance or a setting. The rest of the plan is only stated."""
     model, every = plan["model"], dict(sorted({**plan["recorded"], **plan["bound"]}.items()))
-    shown: dict[str, Any] = {"weights": weights, "model.source": model["source"], "model.adapter": model.get("adapter")}
-    shown |= {name: sha256 for name, sha256 in plan["files"].items() if name.startswith(f"{INPUTS}/")}
-    shown["model.generation"] = {k: v for k, v in every["model.generation"].items() if not k.startswith("output_")}
-    for name, value in (shown | every | shown).items():
+    facts: dict[str, Any] = {"weights": weights, "model.source": model["source"], "model.adapter": model.get("adapter")}
+    facts |= {"parent": parent_digest(plan)}
+    facts |= {name: sha256 for name, sha256 in plan["files"].items() if name.startswith(f"{INPUTS}/")}
+    facts["model.generation"] = {k: v for k, v in every["model.generation"].items() if not k.startswith("output_")}
+    for name, value in (facts | every | facts).items():
         if name.startswith(("grpo.", "lora.")):
-            summary.settings |= {name: _cut(value, 300)} if name in plan["bound"] else {}
+            summary.settings |= {name: shown(value, 300)} if name in plan["bound"] else {}
         elif value not in (None, {}, []):
-            is_checked = name in shown or (name in plan["bound"] and not name.startswith(_ONLY_STATED))
-            (summary.provenance if is_checked else summary.stated)[name] = _cut(value, 300)
+            is_checked = name in facts or (name in plan["bound"] and not name.startswith(_ONLY_STATED))
+            (summary.provenance if is_checked else summary.stated)[name] = shown(value, 300)
 
 
 def _add_events(summary: Summary, run: Path) -> None:
     faults: Counter[int] = Counter()
-    for event in read_events(run):
+    for event in read_events(run, "fault", "resume"):
         if event["event"] == "fault":
             faults[int(event["step"])] += 1
             text = f"{'Stopped by' if event['fatal'] else 'Tried again after'} a fault: {event['message']}"
-        elif event["event"] == "resume":
+        else:
             changed = f", with another {', '.join(event['changes'])}" if event["changes"] else ""
             altered = (f"{name} had been changed." for name in event["altered"])
             text = " ".join([f"Resumed{changed}.", *altered, *(f"Passed over: {why}." for why in event["passed_over"])])
-        else:
-            continue
         if len(summary.events) < _MOST_EVENTS:
-            summary.events.append((event["step"], _cut(text)))
-    summary.faults = [(step, faults[step]) for step in range(1, min(max([summary.step, *faults]), 10**6) + 1)]
-
-
-def _sample(row: Row) -> dict[str, Any]:
-    prompt = [{"role": "prompt", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
-
-    def turns(messages: list[dict[str, Any]]) -> list[tuple[str, str]]:
-        return [
-            (_cut(m.get("role")), _cut(m.get("tool_calls") or m.get("content", ""))) for m in messages[:_MOST_TURNS]
-        ]
-
-    facts = {name: row[name] for name in ("step", "id", "reward", "advantage")}
-    return {**facts, "context": turns(prompt[:-1]), "prompt": turns(prompt[-1:]), "turns": turns(row["messages"])}
-
-
-def _cut(value: Any, most: int = _LONGEST_TEXT) -> str:
-    return cut(as_text(value), most)
+            summary.events.append((event["step"], shown(text)))
+    summary.logged["faults"] = [(step, faults[step]) for step in range(1, min(max([summary.step, *faults]), 10**6) + 1)]

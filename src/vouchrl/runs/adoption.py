@@ -1,4 +1,4 @@
-"""Starting a run from a checkpoint that stock TRL wrote. The run vouches for no step before it."""
+"""Starting a run from a checkpoint that is not its own, such as one that stock TRL wrote. It keeps a copy."""
 
 import contextlib
 import json
@@ -9,9 +9,11 @@ from typing import Any
 from vouchrl.core.errors import MALFORMED, CheckFailed, InputError
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import file_digest, file_digests, is_plain_file
+from vouchrl.evidence.record import Record
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import locate
-from vouchrl.runs.plans import read_plan
+from vouchrl.runs.parents import link_to, parent_of, relative_place
+from vouchrl.runs.plans import Parent, read_plan
 
 _NOT_COPIED = ("training_args.bin",)  # no loader reads it, and it can hold a token
 
@@ -28,7 +30,7 @@ def stock_checkpoints(folder: Path) -> list[Path]:
 
 
 def _adoption(run: Path) -> tuple[str, dict[str, str]] | None:
-    """The source and the files' digests of the stock checkpoint that `run` began from, if it began from one."""
+    """The source and the files' digests of the checkpoint that `run` began from, if it began from one."""
     with contextlib.suppress(CheckFailed):
         if adopted := (plan := read_plan(run)).get("adopted"):
             inside = f"{layout.ADOPTED}/"
@@ -54,10 +56,10 @@ def named_checkpoint(run: Path, name: StrPath) -> Path | None:
 
 
 class Adopted:
-    """A stock checkpoint, which is copied into the run that starts from it."""
+    """A checkpoint, which is copied into the run that starts from it. A stock one has no `parent`."""
 
-    def __init__(self, folder: Path, source: str, names: list[str]) -> None:
-        self.folder, self.source, self.names = folder, source, names
+    def __init__(self, folder: Path, source: str, names: list[str], parent: Parent | None = None) -> None:
+        self.folder, self.source, self.names, self.parent = folder, source, names, parent
         try:
             self.step = int(json.loads((folder / layout.TRAINER_STATE).read_bytes())["global_step"])
         except (OSError, *MALFORMED) as error:
@@ -71,14 +73,19 @@ class Adopted:
         return cls(checkpoint, str(checkpoint), [path.relative_to(checkpoint).as_posix() for path in files])
 
     @classmethod
+    def sealed(cls, seal: Record, child: Path) -> "Adopted":
+        folder = seal.path.parent
+        return cls(folder, str(folder), [*seal.files, layout.SEAL], link_to(seal, relative_place(seal, child)))
+
+    @classmethod
     def kept_in(cls, run: Path) -> "Adopted | None":
-        """The stock checkpoint that `run` began from, if any. A launch uses it when the run has none of its own."""
+        """The checkpoint that `run` began from, if any. A launch uses it when the run has none of its own."""
         if (adoption := _adoption(run)) is None:
             return None
         (source, files), folder = adoption, run / layout.ADOPTED
         if file_digests(folder, files) != files:
             raise CheckFailed(f"{folder} has changed since the run began from it; use another folder")
-        return cls(folder, source, list(files))
+        return cls(folder, source, list(files), parent_of(run))
 
     def as_json(self) -> dict[str, Any]:
         return {"source": self.source, "step": self.step}

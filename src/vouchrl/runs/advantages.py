@@ -20,6 +20,11 @@ def weights_of(settings: Mapping[str, Any], count: int) -> list[float]:
     return list(settings["reward_weights"] or [1.0] * count)
 
 
+def term_weights(plan: Mapping[str, Any]) -> dict[str, float]:
+    names = plan["env"]["rewards"]
+    return dict(zip(names, weights_of(plan["grpo"], len(names)), strict=True))
+
+
 def weighted(terms: Sequence[Bounded | None], weights: Sequence[float]) -> Bounded | None:
     """The weighted sum of the terms that apply, or None if none does."""
     if (total := weighted_reward((term and term[0] for term in terms), weights)) is None:

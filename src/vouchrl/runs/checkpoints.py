@@ -1,6 +1,7 @@
 """Telling whether a checkpoint can be resumed from."""
 
 import logging
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,12 @@ class Seal(TypedDict):
 
 def seal_of(record: Record) -> Seal:
     return cast(Seal, record.predicate)
+
+
+def start_anew(seal: Record) -> str:
+    """The end of a message that refuses to resume from `seal`."""
+    checkpoint = shlex.quote(str(seal.path.parent))
+    return f"or keep the change, use another folder and go on with --start-from {checkpoint} (start_from=...)"
 
 
 def locate(run: Path, checkpoint: StrPath) -> Path:

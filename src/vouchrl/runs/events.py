@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,19 +37,32 @@ def _drop_torn_line(file: Any) -> None:
         file.truncate(whole)
 
 
-def read_events(run: Path) -> Iterator[Event]:
+def read_events(run: Path, *names: str) -> Iterator[Event]:
+    """Every event, or those with one of `names`."""
     if not is_plain_file(run / LOG):
         return
+    mark = re.compile(b'"event": ?"(%s)"' % "|".join(names).encode() if names else b"")
     with (run / LOG).open("rb") as file:
-        for line in file:
+        for line in filter(mark.search, file):
             with contextlib.suppress(ValueError):  # whether the log is whole is for the record to show
-                yield parse(line)
+                if (event := parse(line)).get("event") in names or not names:
+                    yield event
+
+
+def standing_events(run: Path, *names: str) -> list[Event]:
+    """The events with one of `names`, without those of steps that a resume has dropped. Each must have a `step`."""
+    events: list[Event] = []
+    for event in read_events(run, "resume", *names):
+        if event["event"] == "resume":
+            events = [one for one in events if one["step"] <= event["step"]]
+        else:
+            events.append(event)
+    return events
 
 
 def last_event(run: Path, name: str | None = None) -> Event:
     """The newest event, of the given name if there is one. Empty where there is none."""
     last: Event = {}
-    for event in read_events(run):
-        if name in (None, event.get("event")):
-            last = event
+    for event in read_events(run, *[name] if name else []):
+        last = event
     return last

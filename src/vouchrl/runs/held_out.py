@@ -4,7 +4,7 @@ import re
 import statistics
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,20 +36,35 @@ def kept_episodes(run: Path) -> dict[str, list[Row]]:
     return {score: rows for score in SCORES if (rows := read_episodes(run, score))}
 
 
-def summary(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:
+def summary(rows: Sequence[Row], names: Sequence[str], within: Sequence[float] | None = None) -> dict[str, Any]:
+    """`within` is the range of the reward. The scores of runs before version 5 of the plan have none."""
+
     def mean(values: list[float | None]) -> float | None:
         numbers = [value for value in values if value is not None]
         return statistics.fmean(numbers) if numbers else None
 
     rewards = [row["reward"] for row in rows]
-    interval = mean_interval([reward for reward in rewards if reward is not None])
+    interval = mean_interval([reward for reward in rewards if reward is not None], within)
     return {
         "mean": mean(rewards),
         "interval": interval and list(interval),
         "episodes": len(rows),
         "unscored": rewards.count(None),
         "rewards": {name: mean([row["scores"][name] for row in rows]) for name in names},
-    }
+    } | ({} if within is None else {"range": list(within)})
+
+
+def point(rows: Sequence[Row], trained_on: Sequence[float]) -> dict[str, Any]:
+    """A point of the held-out curve. `trained_on` has the lowest and highest rewards of training so far."""
+    figures = summary(rows, [], reward_range([*(row["reward"] for row in rows), *trained_on], None, 1.0))
+    return {"step": rows[0]["step"], "mean": figures["mean"], "interval": figures["interval"]}
+
+
+def reward_range(seen: Iterable[float | None], top: float | None, assumed: float) -> list[float]:
+    """The range of a reward, from those `seen` and that of a right answer. If all are equal, its top is `assumed`."""
+    known = [value for value in [*seen, top] if value is not None] or [0.0]
+    low, high = min(known), max(known)
+    return [low, high] if high - low > 1e-9 else [min(low, 0.0), max(high, assumed if assumed > 0 else 1.0)]
 
 
 def task_key(prompt: Prompt) -> str:

@@ -16,12 +16,14 @@ from vouchrl.runs.ledger import BrokenLedger
 from vouchrl.runs.model_files import check_model_files
 from vouchrl.runs.plan_agreement import disagreements
 from vouchrl.runs.plans import LENGTH, Plan, has_own_rollout, origin, overridden, read_plan, why_not_exact
-from vouchrl.runs.reported import check_reported_audit, check_reported_scores
+from vouchrl.runs.reported import check_reported_alarms, check_reported_audit, check_reported_scores
 from vouchrl.runs.step_checks import CheckedStep, checked_steps
 
 Follower = Callable[[CheckedStep], None]
 
 _INPUTS = (layout.INPUTS, layout.START, layout.ADOPTED)
+
+NO_SIGNAL = "no step had signal: each group's scores tied, so the rewards taught the model nothing"
 
 
 @contextmanager
@@ -53,6 +55,8 @@ def check_run(record: Record, claims: Claims, follow: Follower = lambda step: No
         _check_ledger(record, plan, _check_seals(record, files), claims, follow)
     if files.problems or files.undecided:
         return
+    with failing(files):
+        check_reported_alarms(record, claims)
     with failing(claims["settings"]):
         for disagreement in disagreements(record, plan):
             claims["settings"].problem(disagreement)
@@ -141,7 +145,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     elif not episodes:
         claims["advantages"].not_made("the ledger has no episodes")
     if episodes and not has_signal:
-        claims.warnings.append("no step had signal: each group's scores tied, so the rewards taught the model nothing")
+        claims.warnings.insert(0, NO_SIGNAL)
     if plan["grpo"]["use_vllm"] and not has_own_rollout(plan):
         claims["samples"].not_made("vLLM draws from its seeds in a way that only the same engine can repeat")
     if plan["grpo"]["use_vllm"]:
@@ -156,7 +160,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
         claims["settings"].cannot(f"{text}, and a callback can choose samples by choosing such settings")
     if jobs := [job for job in ("rewards", "advantages") if overridden(plan, job)]:
         claims.warnings.append(f"the script may compute its own {' and '.join(jobs)}, with code that is not in the run")
-    if start.step:
+    if start.step and not plan.get("parent"):
         claims["start"].cannot(f"steps 1 to {start.step}: the run began from another trainer's checkpoint there")
 
 

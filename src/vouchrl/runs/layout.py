@@ -15,7 +15,7 @@ HELD_OUT_COPY = "held-out.jsonl"
 PROBES = "probes"
 START = "start"
 ADOPTED = "adopted"
-"""A copy of the stock TRL checkpoint that the run began from, if it began from one."""
+"""A copy of the checkpoint that the run began from, if any: stock TRL's, or that of the run's parent."""
 SEAL = "seal.json"
 CARD = "README.md"
 """The model card that TRL and PEFT write at each save. No loader reads it."""
@@ -25,7 +25,7 @@ SEALS = "seals"
 STAGING = ".staging"
 SET_ASIDE = "set-aside"
 
-PLAN_FORMAT = 4
+PLAN_FORMAT = 5
 
 _OF_A_CHECKPOINT = (SEAL, TRAINER_STATE, "config.json", ".bin", ".safetensors")
 
@@ -40,6 +40,10 @@ def grpo_state_name(rank: int | str) -> str:
 
 def episodes_file(rank: int) -> str:
     return f"{LEDGER}/episodes-{rank}.jsonl" if rank else EPISODES
+
+
+def graders_log(rank: int) -> str:
+    return f"graders-{rank}.log" if rank else "graders.log"
 
 
 def held_out_file(score: str) -> str:

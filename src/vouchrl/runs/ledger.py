@@ -16,7 +16,7 @@ from vouchrl.core.secrets import blanked, without_credentials
 from vouchrl.evidence.canonical import canonical, parse, plain
 from vouchrl.evidence.files import is_plain_file, sync_tree
 from vouchrl.runs.layout import LEDGER, STEPS, episodes_file
-from vouchrl.runs.plans import Origin, Plan
+from vouchrl.runs.plans import Origin, Plan, origin
 
 
 class Row(TypedDict):
@@ -139,6 +139,11 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float] | None) ->
     return row
 
 
+def without_token_details(row: Row) -> Row:
+    """A far smaller row, which keeps the completion's tokens alone."""
+    return {**row, "prompt_ids": [], "mask": [], "logprobs": None, "supports": []}
+
+
 def recorded_episode(row: Row, held_out: bool = False) -> Episode:
     """The episode that `row` records, without its scores. A log-probability that the row lacks is NaN."""
     return Episode(
@@ -221,11 +226,14 @@ def _opened(run: Path, name: str) -> BinaryIO:
     return (run / name).open("rb")
 
 
-def read_lines(run: Path, origin: Origin) -> Iterator[tuple[StepLine, Position]]:
-    """Each step's line, with the ledger's position after it. No episode is read."""
+def read_lines(run: Path, origin: Origin, is_live: bool = False) -> Iterator[tuple[StepLine, Position]]:
+    """Each step's line, with the ledger's position after it. No episode is read.
+
+    With `is_live`, a last line that is still being written is left out.
+    """
     position = _beginning(origin)
     with _opened(run, STEPS) as steps:
-        while text := steps.readline(_LONGEST_LINE):
+        while (text := steps.readline(_LONGEST_LINE)) and (text.endswith(b"\n") or not is_live):
             number = position["step"] + 1
             try:
                 line = cast(StepLine, parse(text))
@@ -278,6 +286,16 @@ def read_steps(run: Path, origin: Origin, ranks: int | None = None) -> Iterator[
     for line, position in read_lines(run, origin):
         yield read_step(run, line, position, ranks)
     require_end(run, origin, position)
+
+
+def has_signal(run: Path, plan: Plan) -> bool:
+    """Whether any episode had an advantage, or none has been sampled yet. It reads only as far as the first."""
+    has_episodes = False
+    for step in read_steps(run, origin(plan)):
+        if any(row["advantage"] for row in step.episodes):
+            return True
+        has_episodes |= bool(step.episodes)
+    return not has_episodes
 
 
 def steps_between(run: Path, origin: Origin, first: int, last: int) -> Iterator[Step]:

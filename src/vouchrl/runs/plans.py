@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from vouchrl.core.errors import CheckFailed, require_format
+from vouchrl.core.prompts import as_text
+from vouchrl.core.text import cut
 from vouchrl.evidence.canonical import digest, parse
 from vouchrl.evidence.files import is_plain_file
 from vouchrl.runs.layout import PLAN, PLAN_FORMAT
@@ -33,8 +35,19 @@ class ModelFacts(TypedDict):
     full_precision: bool
 
 
+class Parent(TypedDict):
+    """A plan's link to the checkpoint that its run began from."""
+
+    seal_sha256: str
+    step: int
+    weights_sha256: str | None
+    signer: str
+    run: str
+    """Where the parent was, relative to the new run. The digests identify it, and this only helps to find it."""
+
+
 class Plan(TypedDict):
-    """The contents of `plan.json`. `RunWriter.start` adds the last three keys."""
+    """The contents of `plan.json`. `RunWriter.start` adds the last keys, from `adopted` on."""
 
     format: int
     model: ModelFacts
@@ -52,6 +65,7 @@ class Plan(TypedDict):
     recorded: dict[str, Any]
     audit: NotRequired[dict[str, Any]]
     adopted: NotRequired[dict[str, Any] | None]
+    parent: NotRequired[Parent]
     files: NotRequired[dict[str, str]]
 
 
@@ -84,7 +98,7 @@ class Origin(NamedTuple):
 
     head: str
     step: int
-    """The step at which the ledger starts: 0, or the step of the stock checkpoint that the run began from."""
+    """The step at which the ledger starts: 0, or the step of the checkpoint that the run began from."""
 
 
 def origin(plan: Plan) -> Origin:
@@ -146,6 +160,24 @@ def table_reader(plan: Plan) -> int:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
     return {name: [old.get(name), new.get(name)] for name in {**new, **old} if old.get(name) != new.get(name)}
+
+
+def parent_digest(plan: Plan) -> str | None:
+    return plan["parent"]["seal_sha256"] if "parent" in plan else None
+
+
+def differing_settings(plans: Sequence[Plan]) -> dict[str, list[Any]]:
+    """Each run's value of every setting that shapes training, and that is not the same in all of them."""
+    tables = [{"model": plan["model"]["source"], "parent": parent_digest(plan), **plan["bound"]} for plan in plans]
+    for table in tables:  # it repeats the settings of sampling, which say more
+        del table["model.generation"]
+    values = {name: [table.get(name) for table in tables] for name in sorted({name for one in tables for name in one})}
+    return {name: own for name, own in values.items() if any(value != own[0] for value in own)}
+
+
+def shown_setting(value: Any) -> str:
+    """A digest is cut to its first characters."""
+    return cut(re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1…", as_text(value)), 120)
 
 
 def across_versions(

@@ -8,10 +8,12 @@ from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.findings import verdict_of
 from vouchrl.evidence.record import Record
 from vouchrl.runs import held_out
+from vouchrl.runs.alarms import read_alarms
 from vouchrl.runs.plans import Plan
 from vouchrl.runs.step_checks import reward_fault
 
 NOT_HELD_OUT = "the scores are not held out"
+ALARM = "the watch raised an alarm"
 
 
 def check_reported_audit(record: Record, plan: Plan, claims: Claims) -> None:
@@ -32,6 +34,14 @@ def check_reported_audit(record: Record, plan: Plan, claims: Claims) -> None:
         claims.warnings.append(f"the audit of the reward failed{cause}")
     elif audit["verdict"] != "pass":
         claims.warnings.append("the audit of the reward was inconclusive")
+
+
+def check_reported_alarms(record: Record, claims: Claims) -> None:
+    alarms = read_alarms(record.path.parent)
+    if record.predicate.get("alarms", []) != alarms:
+        claims["files"].problem("the record and the log have different alarms")
+    for alarm in alarms:
+        claims.warnings.append(f"{ALARM} at step {alarm['step']}: {one_line(str(alarm['message']), 200)}")
 
 
 def reported_scores(record: Record) -> dict[str, dict[str, Any]]:
@@ -66,8 +76,14 @@ def check_reported_scores(record: Record, plan: Plan, claims: Claims) -> None:
             claim.problem(f"the episodes of the score {name!r} are not one for each held-out task")
         elif fault := next(filter(None, (reward_fault(row, plan) for row in rows)), None):
             claim.problem(f"in the score {name!r}, {fault}")
-        elif key := differing_figure(score, held_out.summary(rows, plan["env"]["rewards"])):
+        elif "range" in score and not all(_is_within(row["reward"], *score["range"]) for row in rows):
+            claim.problem(f"the score {name!r} has a reward outside the range that its interval assumes")
+        elif key := differing_figure(score, held_out.summary(rows, plan["env"]["rewards"], score.get("range"))):
             claim.problem(f"the {key} of the score {name!r} does not follow from its episodes")
+
+
+def _is_within(reward: float | None, low: float, high: float) -> bool:
+    return reward is None or low <= reward <= high
 
 
 def differing_figure(reported: dict[str, Any], derived: dict[str, Any]) -> str | None:

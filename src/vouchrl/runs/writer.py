@@ -25,9 +25,11 @@ from vouchrl.evidence.files import (
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, Record, read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.adoption import Adopted, is_stock, named_checkpoint, stock_checkpoints
-from vouchrl.runs.checkpoints import Seal, newest_valid, seal_of, valid_seal
+from vouchrl.runs.alarms import read_alarms
+from vouchrl.runs.checkpoints import Seal, newest_valid, seal_of, start_anew, valid_seal
 from vouchrl.runs.events import last_event, note
 from vouchrl.runs.ledger import LedgerWriter
+from vouchrl.runs.parents import parent_seal, require_fit
 from vouchrl.runs.plans import (
     LENGTH,
     Changes,
@@ -89,12 +91,16 @@ class RunWriter:
         """The digest and the time of each file that a script saved after an earlier launch."""
 
     def find_beginning(
-        self, resume: StrPath | bool | None, extend: bool, weights: str
+        self, resume: StrPath | bool | None, extend: bool, weights: str, start_from: StrPath | None = None
     ) -> tuple[Record | None, Adopted | None]:
-        """The seal to resume from, or the stock checkpoint to start from, or neither. Writes nothing.
+        """The seal to resume from, or the checkpoint to start from, or neither. Writes nothing.
 
         `resume` is the trainer's `resume_from_checkpoint`, and `weights` the digest of those in memory.
         """
+        if start_from is not None and (parent := parent_seal(self.folder, start_from)) is not None:
+            self._require_free(may_replace=[])
+            require_fit(parent, self.plan)
+            return None, Adopted.sealed(parent, self.folder)
         if resume is True:
             named = next(reversed(stock_checkpoints(self.folder)), None)
         else:
@@ -144,7 +150,7 @@ class RunWriter:
             fix = "pass --extend (extend=True) to go on for longer" if refused == longer else "undo that"
             if values := [value for name in refused if (value := split_name(name)[1])]:
                 fix += f", or if it is the grader's own state say so with @vouchrl.stateful({values[0]!r})"
-            raise InputError(f"cannot resume {self._home}: {in_words(refused)}; {fix}, or use another folder")
+            raise InputError(f"cannot resume {self._home}: {in_words(refused)}; {fix}, {start_anew(seal)}")
         self._changes = longer | differences(old["recorded"], self.plan["recorded"])
 
     def start(self, save_start: Callable[[Path], None], adopted: Adopted | None) -> None:
@@ -156,6 +162,8 @@ class RunWriter:
         save_start(self._staging / layout.START)
         files = {name: file_digest(self._staging / name) for name in entries(self._staging)}
         plan: Plan = {**self.plan, "adopted": adopted.as_json() if adopted else None, "files": files}
+        if adopted is not None and adopted.parent is not None:
+            plan["parent"] = adopted.parent
         text = json.dumps(plan, indent=1, sort_keys=True, allow_nan=False)
         (self._staging / layout.PLAN).write_text(text + "\n")
         sync_tree(self._staging)  # before the old run goes, so that the folder is without a run for the shortest time
@@ -164,7 +172,9 @@ class RunWriter:
         self._move_in()
         self.ledger = LedgerWriter(self.folder, origin(plan))
         note(self.folder, "start", passed_over=self._passed_over)
-        if adopted is not None:
+        if "parent" in plan:
+            log.info("starting from %s", adopted and adopted.source)
+        elif adopted is not None:
             log.warning("going on from %s; the run vouches for nothing up to step %d", adopted.source, adopted.step)
 
     def resume(self, seal: Record) -> None:
@@ -303,10 +313,11 @@ class RunWriter:
         return best
 
     def prune(self, limit: int | None, best: int | None) -> None:
-        """Remove the oldest checkpoints beyond `limit`, but never the newest or the best."""
+        """Remove the oldest checkpoints beyond `limit`, but never the newest, the best or one that an alarm names."""
         steps = layout.checkpoint_steps(self.folder)
         surplus = max(len(steps) - limit, 0) if limit and limit > 0 else 0
-        for step in [step for step in steps[:-1] if step != best][:surplus]:
+        named = {alarm["checkpoint"] for alarm in read_alarms(self.folder)} if surplus else set()
+        for step in [one for one in steps[:-1] if one != best and layout.checkpoint_name(one) not in named][:surplus]:
             # Renamed first, so that a kill leaves no half of a checkpoint.
             shutil.rmtree((self.folder / layout.checkpoint_name(step)).rename(self._staging / f"pruned-{step}"))
 
@@ -323,9 +334,12 @@ class RunWriter:
         is_tracked = bool(self.plan["recorded"].get("grpo.report_to"))
         unsealed = [name for name in _TRACKERS if is_tracked]
         unsealed += [name for name in (*_TRACKERS, *self._foreign, layout.SET_ASIDE) if (self.folder / name).exists()]
+        logs = [layout.graders_log(rank) for rank in range(plan["bound"]["world_size"])]
+        # Another rank may yet write its own, if this one is the first to fail.
+        unsealed += [name for name in logs if (self.folder / name).exists() or (name != logs[0] and status == "failed")]
         last_seal = self.seal.sha256 if self.seal else file_digest(self.folder / layout.PLAN)
         facts = {**facts, "status": status, "step": step, "ledger_head": self.ledger.head, "last_seal": last_seal}
-        facts["audit"] = plan["audit"]
+        facts |= {"audit": plan["audit"], "alarms": read_alarms(self.folder)}
         known = plan["files"] | self._sealed_files()
         unsealed += self._added_links(known, unsealed)
         for name, (sha256, written) in self._carried.items():

@@ -1,9 +1,11 @@
 """What the commands do, as functions. Each returns what its command prints with `--json`."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
+from vouchrl.core.distributed_map import launched_rank
 from vouchrl.core.errors import InputError
 from vouchrl.core.extras import require_extras
 from vouchrl.core.tables import read_table
@@ -11,11 +13,13 @@ from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import LOCK, require_folder_for
 from vouchrl.evidence.record import require_signing
 from vouchrl.runs.adoption import is_stock, named_checkpoint
+from vouchrl.runs.parents import parent_seal, require_steps_after
 from vouchrl.runs.writer import is_run
 from vouchrl.train.compat import require_supported
 from vouchrl.train.recipe.schema import Overrides, Probe, Recipe, Urls, read_recipe
 
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
+MOST_SAMPLES = 4096
 
 
 def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None, encoding: str | None) -> tuple[Recipe, Path]:
@@ -58,11 +62,14 @@ def run(
     no_audit: bool = False,
     probe: bool = False,
     sign: str | None = None,
+    start_from: StrPath | None = None,
 ) -> dict[str, Any]:
     """Train as the recipe says, going on from the newest valid checkpoint if `out` holds this run already."""
     for name, value in [("--checkpoint-interval", checkpoint_interval), ("--stop-after-step", stop_after_step)]:
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1")
+    if start_from is not None and resume_from_checkpoint is not None:
+        raise InputError("--start-from begins a new run, so it does not go with --resume-from-checkpoint")
     settings, folder = _read(recipe, set, gym_url, encoding)
     if probe and settings.probe is None:
         settings = settings.model_copy(update={"probe": Probe()})
@@ -73,10 +80,14 @@ def run(
     elif out is None and resume_from_checkpoint is not None and Path(resume_from_checkpoint).is_dir():
         given = Path(resume_from_checkpoint).absolute()
         out = None if is_stock(given) else given.parent
-    out = Path("runs", Path(recipe).stem) if out is None else Path(out)
+    if out is None:
+        out = Path("runs", Path(recipe).stem + (f"-from-{Path(start_from).resolve().name}" if start_from else ""))
+    out = Path(out)
     if out.name in ("", ".."):  # the audit and the probe go beside it, under its name
         out = out.resolve()
     checkpoint = None if resume_from_checkpoint is None else named_checkpoint(out, resume_from_checkpoint)
+    if start_from is not None and not launched_rank() and (parent := parent_seal(out, start_from)) is not None:
+        require_steps_after(parent, steps if isinstance(steps := settings.grpo.get("max_steps"), int) else 0)
     if not dry_run:
         if checkpoint is None or checkpoint.parent.resolve() != out.resolve():
             _require_free(out)
@@ -90,7 +101,8 @@ def run(
     ):
         if dry_run:
             return setup.plan()
-        return launch.train(setup, checkpoint, no_audit, stop_after_step=stop_after_step, extend=extend, sign=sign)
+        options = {"stop_after_step": stop_after_step, "extend": extend, "sign": sign, "start_from": start_from}
+        return launch.train(setup, checkpoint, no_audit, **options)
 
 
 def _require_free(out: Path) -> None:
@@ -106,9 +118,19 @@ def evaluate(
     model: StrPath | None = None,
     set: Overrides = (),
     encoding: str | None = None,
+    samples: int | None = None,
+    solved_at: float | None = None,
 ) -> dict[str, Any]:
-    """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name."""
+    """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name.
+
+    With `samples`, it also gives pass@k, where a reward of at least `solved_at` solves a task.
+    """
     settings, folder = _read(recipe, set, gym_url, encoding)
+    samples = settings.grpo.get("num_generations_eval") if samples is None else samples
+    if samples is not None and not (isinstance(samples, int) and 1 <= samples <= MOST_SAMPLES):
+        raise InputError(f"--samples and grpo.num_generations_eval take a whole number from 1 to {MOST_SAMPLES}")
+    if solved_at is not None and (samples is None or not math.isfinite(solved_at)):
+        raise InputError("--solved-at takes a finite reward, and goes with --samples")
     from vouchrl.train import ranks
     from vouchrl.train.recipe import launch
 
@@ -116,4 +138,4 @@ def evaluate(
         name = str(Path(model).absolute()) if Path(model).exists() else os.fspath(model)
         settings = settings.model_copy(update={"model": name, "revision": None})
     with ranks.lost_ranks_as_faults():
-        return launch.evaluate(settings, folder, gym_url)
+        return launch.evaluate(settings, folder, gym_url, samples, solved_at)

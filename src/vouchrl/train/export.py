@@ -116,7 +116,9 @@ def _card(plan: Plan, record: Record, link: dict[str, Any], merged: bool, warnin
     lines += ["---", "", f"# {'Adapter' if is_adapter else 'Model'} trained with GRPO for {link['step']} steps", ""]
     if is_adapter and (quantisation := plan["model"].get("quantisation")):
         lines += [f"It was trained on the base model in 4 bits, with `{json.dumps(quantisation)}`.", ""]
-    if first := origin(plan).step:
+    if parent := plan.get("parent"):
+        lines += [f"The run began at step {parent['step']} of another, from the seal `{parent['seal_sha256']}`.", ""]
+    elif first := origin(plan).step:
         lines += [f"The run began from another trainer's checkpoint, and vouches for nothing up to step {first}.", ""]
     scores = {name: score for name, score in (record.predicate.get("eval") or {}).items() if score["mean"] is not None}
     if scores and link["step"] == record.predicate["step"]:

@@ -1,4 +1,4 @@
-"""What a person sees while a run trains: reward, the share of groups with signal, and the time left."""
+"""The progress bar: each reward, the length, the share of groups with signal, and the time left."""
 
 import statistics
 import time
@@ -11,17 +11,23 @@ from transformers import TrainerCallback
 
 from vouchrl.train.trl.trainer import GRPOTrainer
 
-_WINDOW = 10  # steps that the reward and the signal are averaged over
+_WINDOW = 10  # steps that the figures are averaged over
 _LOG_SECONDS = 10.0  # between lines, where standard error is not a terminal
 
 
 class ProgressBar(TrainerCallback):
     def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer = trainer
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}"))
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(24),
+            TextColumn("{task.description}", markup=False),
+        )
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._groups: deque[list[list[float]]] = deque(maxlen=_WINDOW)
+        self._figures: deque[list[tuple[str, float]]] = deque(maxlen=_WINDOW)
         self._times: deque[float] = deque(maxlen=_WINDOW + 1)
         self._last_line = 0.0
 
@@ -37,6 +43,7 @@ class ProgressBar(TrainerCallback):
             if (reward := episode.reward(weights)) is not None:
                 groups[episode.group].append(reward)
         self._groups.append(list(groups.values()))
+        self._figures.append(self._figures_of_step())
         left = round((now - self._times[0]) / (len(self._times) - 1) * (state.max_steps - state.global_step))
         text = f"{self._summary()}  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         self._bar.update(self._task, completed=state.global_step, description=text)
@@ -48,10 +55,21 @@ class ProgressBar(TrainerCallback):
         if not self._bar.disable:
             self._bar.stop()
 
+    def _figures_of_step(self) -> list[tuple[str, float]]:
+        episodes, checked = self._trainer.episodes, self._trainer.run_session.metrics.get("check_reward")
+        terms = [pair for episode in episodes for pair in episode.scores.items() if len(episode.scores) > 1]
+        figures = [*terms, ("check", checked), *(("length", sum(episode.mask)) for episode in episodes)]
+        return [(name, value) for name, value in figures if value is not None]
+
     def _summary(self) -> str:
         groups = [group for step in self._groups for group in step]
         if not groups:
             return "no reward yet"
         reward = statistics.fmean(reward for group in groups for reward in group)
         signal = statistics.fmean(len(set(group)) > 1 for group in groups)
-        return f"reward {reward:.3f}  groups with signal {signal:.0%}"
+        values = defaultdict(list)
+        for name, value in (pair for step in self._figures for pair in step):
+            values[name].append(value)
+        length = statistics.fmean(values.pop("length"))
+        terms = "".join(f"  {name} {statistics.fmean(own):.3f}" for name, own in values.items())
+        return f"reward {reward:.3f}{terms}  length {length:.1f}  groups with signal {signal:.0%}"

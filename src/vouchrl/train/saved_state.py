@@ -72,5 +72,9 @@ class SavedState:
         return cls(**state | {"checks": Checks(**state["checks"]), "curriculum": curriculum})
 
 
+def has_reference(checkpoint: Path) -> bool:
+    return (checkpoint / _REFERENCE).is_file()
+
+
 def load_reference(reference: Any, checkpoint: Path) -> None:
     reference.load_state_dict(torch.load(checkpoint / _REFERENCE, map_location="cpu", weights_only=True))

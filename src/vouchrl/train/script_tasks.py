@@ -1,7 +1,10 @@
 """A script's data and graders as a run is bound to them, with the copies that let a stranger grade it again."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from datasets import Dataset
@@ -17,16 +20,22 @@ from vouchrl.grading.process import ProcessGrader
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs import format_1
 from vouchrl.runs.layout import DATA_COPY
-from vouchrl.runs.plans import value_name
+from vouchrl.runs.plans import has_own_rollout, overridden, read_plan, value_name
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
 from vouchrl.train.digests import tensors_digest
+from vouchrl.train.grader_copies import copies_of
 from vouchrl.train.grader_state import DIGESTS_BEFORE_TRAINING
+from vouchrl.train.rollouts.chat import reply_ids
 from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.internals import standalone_tools
+from vouchrl.watch.bench import Bench
+from vouchrl.watch.graders import script_bench
 
 LARGEST_STORED_DATA = 64 * 2**20
 
 _STREAMED_ROWS = 256
+
+log = logging.getLogger(__name__)
 
 
 class ScriptTasks(TaskSource):
@@ -52,6 +61,18 @@ class ScriptTasks(TaskSource):
         tasks.env["single_turn"] = all(name.startswith("reward.") for name in modules)
         tasks.earlier = {name: set(DIGESTS_BEFORE_TRAINING.get((name, now), ())) for name, now in tasks.bound.items()}
         return tasks
+
+    def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
+        plan = read_plan(run := trainer.run_session.folder)
+        graders = dict(zip(weights, trainer.reward_funcs, strict=True))
+        terms = {name: weights[name] for name, grader in graders.items() if not isinstance(grader, nn.Module)}
+        if has_own_rollout(plan) or overridden(plan, "rewards"):
+            log.warning("the script plays or shapes its own episodes, so the watch cannot grade their replies again")
+            terms = {}
+        rows = trainer.train_dataset if isinstance(trainer.train_dataset, Dataset) else []
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        copies = functools.cache(lambda: copies_of(graders, run, plan, stack))
+        return script_bench(rows, copies, terms, functools.partial(reply_ids, tokenizer))
 
     def user_code(self, trainer: Any) -> dict[str, Any]:
         graders = zip(distinct_names(trainer.reward_func_names), trainer.reward_funcs, strict=True)

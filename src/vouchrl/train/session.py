@@ -17,14 +17,15 @@ from vouchrl.core import retry
 from vouchrl.core.episode import Episode
 from vouchrl.core.errors import Fault, InputError, Stopped, VouchError, described
 from vouchrl.core.secrets import scrubbed, scrubbed_result
+from vouchrl.core.text import StrPath
 from vouchrl.evidence.canonical import plain
 from vouchrl.evidence.files import file_digest, locked, sync
 from vouchrl.evidence.record import Record, require_signing
-from vouchrl.report import write_report_of_closed_run
+from vouchrl.report.page import RunPage
 from vouchrl.runs import layout
 from vouchrl.runs.checkpoints import Seal, seal_of
 from vouchrl.runs.events import note
-from vouchrl.runs.ledger import Part, StepLine, episode_row, write_part
+from vouchrl.runs.ledger import Part, Row, StepLine, episode_row, without_token_details, write_part
 from vouchrl.runs.plans import Plan, read_plan, value_name, why_not_exact
 from vouchrl.runs.writer import RunWriter
 from vouchrl.train import plans, ranks
@@ -34,6 +35,8 @@ from vouchrl.train.grader_state import GraderState
 from vouchrl.train.models import is_sharded
 from vouchrl.train.stop_signals import StopSignals
 from vouchrl.train.wandb_runs import continue_wandb
+from vouchrl.train.watching import RunWatch
+from vouchrl.watch.settings import WatchSettings
 
 Resume = str | os.PathLike[str] | bool | None
 
@@ -51,6 +54,8 @@ class _RankStep(NamedTuple):
     sampling: list[dict[str, Any]]
     faults: list[dict[str, Any]]
     has_supports: bool
+    rows: list[Row]
+    """For the watch, without the parts that it does not read."""
 
 
 class Session:
@@ -62,11 +67,18 @@ class Session:
         planned_sampling: the generation settings that the run began with.
         stopped_by: the number of the signal that has stopped the run, or 0.
         outcome: the run's status and the facts for its record, once it has been closed.
+        is_alarmed: whether an alarm is to stop the run.
+        news: on rank 0, figures that the trackers should get at once. Whoever sends them clears it.
         record: on rank 0, the signed record, once the run has been closed.
     """
 
     def __init__(
-        self, folder: Path, stop_after: int | None = None, gpg_key: str | None = None, first_plan: Plan | None = None
+        self,
+        folder: Path,
+        stop_after: int | None = None,
+        gpg_key: str | None = None,
+        first_plan: Plan | None = None,
+        watch: WatchSettings | None = None,
     ) -> None:
         """`first_plan` is the plan of this trainer's earlier `train()` call, if there was one."""
         self.folder, self.stop_after = folder.absolute(), stop_after
@@ -76,6 +88,9 @@ class Session:
         self.outcome: dict[str, Any] = {}
         self.record: Record | None = None
         self._run: RunWriter | None = None
+        self._watch_settings, self._is_watched = watch or WatchSettings(enabled=False), False
+        self._watch: RunWatch | None = None
+        self.is_alarmed, self.news, self._page = False, dict[str, float](), RunPage(self.folder)
         self._secrets: list[str | None] = []
         self.planned_sampling: dict[str, Any] = {}
         self._plans_own_sampler = False
@@ -86,7 +101,9 @@ class Session:
         self._faults: list[dict[str, Any]] = []
 
     @contextlib.contextmanager
-    def opened(self, trainer: Any, resume: Resume, extend: bool) -> Iterator[Path | None]:
+    def opened(
+        self, trainer: Any, resume: Resume, extend: bool, start_from: StrPath | None = None
+    ) -> Iterator[Path | None]:
         """Lock the folder, and start or resume its run. Yields the checkpoint to load, if any.
 
         The block must set `outcome` or raise, and the record is written either way. If a signal
@@ -94,15 +111,19 @@ class Session:
         """
         self._secrets = [trainer.args.hub_token, *trainer.run_tasks.secrets]
         with _disk_faults(self.folder), ranks.lost_ranks_as_faults(), contextlib.ExitStack() as lock:
-            opening = ranks.on_main_rank(lambda: self._open(trainer, lock, resume, extend))
+            opening = ranks.on_main_rank(lambda: self._open(trainer, lock, resume, extend, start_from))
             checkpoint, self.seal, self.step, self.planned_sampling = opening
             with self._signals, retry.watching(self._note_fault):
                 try:
                     ranks.on_all_ranks(self._require_shared_folder)
+                    self._is_watched = self._watch_settings.enabled or trainer.run_tasks.has_check_reward
+                    self._follow_watch(lambda: self._start_watch(trainer, lock))
                     yield checkpoint
+                    ranks.on_all_ranks(lambda: trainer.run_tasks.before_record(self.folder))
                 except Exception as error:
                     with contextlib.suppress(OSError, VouchError):  # the first error is the one to report
                         self._note_fault(error, fatal=True)
+                        trainer.run_tasks.before_record(self.folder)
                         self.outcome = {"status": "failed", "weights_sha256": self.seal and self.seal["weights_sha256"]}
                         self._write_record()
                     raise
@@ -112,7 +133,9 @@ class Session:
             where = self.folder / layout.checkpoint_name(self.step)
             raise Stopped(number, f"stopped by {signal.Signals(number).name} after sealing {where}")
 
-    def _open(self, trainer: Any, lock: contextlib.ExitStack, resume: Resume, extend: bool) -> tuple[Any, ...]:
+    def _open(
+        self, trainer: Any, lock: contextlib.ExitStack, resume: Resume, extend: bool, start_from: StrPath | None
+    ) -> tuple[Any, ...]:
         began, args = time.perf_counter(), trainer.args
         require_signing(self._gpg_key)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -123,7 +146,7 @@ class Session:
         if self.first_plan is not None:
             plan["bound"] |= {name: self.first_plan["bound"][name] for name in _CHANGED_BY_TRAINING}
         run = RunWriter(self.folder, plan, tasks, plans.bound_defaults(trainer))
-        seal, adopted = run.find_beginning(resume, extend, weights)
+        seal, adopted = run.find_beginning(resume, extend, weights, start_from)
         if isinstance(resume, bool) and resume != bool(seal or adopted):
             cause = "has no valid checkpoint to resume from" if resume else "holds a run already; use another folder"
             raise InputError(f"{self.folder} {cause}")
@@ -155,6 +178,36 @@ class Session:
         checkpoint = run.seal.path.parent if run.seal else adopted and self.folder / layout.ADOPTED
         return checkpoint, run.seal and seal_of(run.seal), run.ledger.position()["step"], sampling
 
+    def _start_watch(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+        self._watch = RunWatch(trainer, self.folder, self.step, self._watch_settings, stack)
+
+    def _follow_watch(self, work: Callable[[], None]) -> None:
+        """Have rank 0 do `work` if the run is watched, and tell every rank whether an alarm is to stop the run."""
+
+        def follow() -> bool:
+            before = len(self._watch.alarms) if self._watch else None
+            work()
+            assert self._watch is not None
+            if before not in (None, len(self._watch.alarms)):
+                self.news["watch/alarms"] = len(self._watch.alarms)
+            return self._watch.must_stop
+
+        self.is_alarmed = self._is_watched and ranks.on_main_rank(follow)
+
+    def add_held_out(self, point: dict[str, Any]) -> None:
+        """Every rank calls it, with a held-out score of the latest step."""
+        self._follow_watch(lambda: self._watch.add_held_out(point) if self._watch else None)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """On rank 0, the watch's figures for the latest step."""
+        return self._watch.metrics if self._watch else {}
+
+    @property
+    def reward_range(self) -> list[float]:
+        """On rank 0, the lowest and highest rewards that the watch has seen."""
+        return self._watch.watch.reward_range if self._watch and self._watch.watch else []
+
     def _require_shared_folder(self) -> None:
         if not (self.folder / layout.PLAN).is_file():
             raise InputError(f"{self.folder} is not on a file system that all nodes share")
@@ -171,13 +224,14 @@ class Session:
         self._episodes += episodes
         self._sampling.append(sampling_changes | {"own_sampler": own_sampler})
 
-    def end_step(self, line: StepLine, reward_weights: list[float], seconds: float) -> bool:
-        """Write the step that has just ended, given this rank's `line`. Returns whether the run is to stop at it."""
+    def end_step(self, line: StepLine, reward_weights: list[float], seconds: float, figures: dict[str, float]) -> None:
+        """Write the step that has just ended, given this rank's `line`. The log gets its `figures` too."""
         began, self.step = time.perf_counter(), line["step"]
         rows = [episode_row(episode, self.step, reward_weights) for episode in self._episodes]
         part = ranks.on_all_ranks(lambda: write_part(self.folder, ranks.rank(), rows))
         has_supports = any("supports" in row for row in rows)
-        written = ranks.gather(_RankStep(part, line["micro_batches"], self._sampling, self._faults, has_supports))
+        seen = [without_token_details(row) for row in rows if self._is_watched]
+        written = ranks.gather(_RankStep(part, line["micro_batches"], self._sampling, self._faults, has_supports, seen))
         self._episodes, self._sampling, self._faults = [], [], []
         # A signal that comes after the ranks have compared notes counts at the next step.
         self.stopped_by = max(ranks.all_gather(self._signals.received))
@@ -189,8 +243,16 @@ class Session:
             if sampling := self._sampling_of([batch for own in written for batch in own.sampling]):
                 line["sampling"] = sampling
             self._run.ledger.append(line, [own.part for own in written], any(own.has_supports for own in written))
-            self.note("step", step=self.step, seconds=seconds, ledger_seconds=time.perf_counter() - began)
-        return bool(self.stopped_by) or (self.stop_after is not None and self.step >= self.stop_after)
+            self.note("step", step=self.step, seconds=seconds, ledger_seconds=time.perf_counter() - began, **figures)
+        seen = sorted((row for own in written for row in own.rows), key=lambda row: row["batch"])
+        self._follow_watch(lambda: self._watch.add_step(self.step, seen, seconds) if self._watch else None)
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether the run is to stop at the step that has just ended."""
+        return (
+            bool(self.stopped_by) or self.is_alarmed or (self.stop_after is not None and self.step >= self.stop_after)
+        )
 
     def _sampling_of(self, batches: list[dict[str, Any]]) -> dict[str, Any]:
         """How a step's batches, on all ranks, were sampled otherwise than the plan says."""
@@ -219,9 +281,13 @@ class Session:
             state.save_to_json(str(staged / layout.TRAINER_STATE))
             saved = time.perf_counter()
             self._graders.at_checkpoint()
+            if self._watch is not None:
+                self._watch.save(step)
             seal = self._run.seal_checkpoint(step, trainer.weights_digest(), not trainer.args.save_only_model)
             self._run.prune(trainer.args.save_total_limit, best)
             self.note("checkpoint", step=step, save_seconds=saved - began, seal_seconds=time.perf_counter() - saved)
+            if step < state.max_steps and not self.must_stop:  # otherwise the record and its page come next
+                self._page.refresh()
             return seal
 
         self.seal = ranks.on_main_rank(seal)
@@ -236,6 +302,8 @@ class Session:
                 f"is finished, at step {step}; to train on, raise max_steps and pass --extend (extend=True), "
                 "or use another folder for a new run"
             )
+        if self.is_alarmed:
+            return 'has raised an alarm, which `vouchrl inspect` shows; to train on anyway, set on_alarm to "warn"'
         if self.stop_after is not None and 0 < self.stop_after <= step:
             return f"is at step {step} already; to train on, raise or leave out --stop-after-step (stop_after_step)"
         return None
@@ -251,7 +319,7 @@ class Session:
         if self._run is not None:
             facts = dict(self.outcome)
             self.record = self._run.close(facts.pop("status"), facts, self._gpg_key)
-            write_report_of_closed_run(self.record)
+            self._page.close(self.record)
 
     def note(self, event: str, **facts: Any) -> None:
         """On rank 0, add a line to the run's log."""

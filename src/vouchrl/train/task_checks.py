@@ -209,7 +209,7 @@ class TaskCheck:
         else:
             trained = set(map(held_out.task_key, self._prompts or []))
             self._judge(sum(held_out.task_key(p) in trained for p in data.split(data.held_out).prompts), count)
-        if self._adopted:
+        if self._adopted and "parent" not in self.plan:
             claim.cannot("what the other trainer's steps were trained on is not in the run")
 
     def judge_server_tasks(self, played: dict[str, list[Any]]) -> None:

@@ -1,17 +1,23 @@
 """Where a run's tasks and scores come from: a script's own objects, or a recipe's environment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Protocol
 
+from vouchrl.core.episode import Score
 from vouchrl.evidence.record import Record
 from vouchrl.runs.task_binding import TaskBinding
+from vouchrl.watch.bench import Bench
+from vouchrl.watch.seen import Seen
 
 
 class TaskSource(Protocol):
-    """What the trainer needs from a script's or a recipe's tasks. Only `bind` is required."""
+    """What the trainer needs from a script's or a recipe's tasks. Only `bind` and `bench` are required."""
 
     secrets: Sequence[str | None] = ()
     """Values that must not be stored, besides those that the detector of secrets finds."""
+    has_check_reward: bool = False
 
     def bind(self, trainer: Any) -> TaskBinding: ...
 
@@ -30,6 +36,21 @@ class TaskSource(Protocol):
     def before_first_step(self, trainer: Any) -> None:
         """Called once the loop has wrapped the model."""
         return
+
+    def after_step(self, trainer: Any) -> None:
+        """Called on every rank once a step is in the ledger, and before its checkpoint is saved."""
+        return
+
+    def before_record(self, run: Path) -> None:
+        """Called on every rank as the launch ends, however it does."""
+        return
+
+    def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
+        """For the watch to grade replies again with. `weights` has the terms, and what it opens ends with `stack`."""
+
+    def check_scores(self, trainer: Any, episodes: Sequence[Seen]) -> list[Score]:
+        """The scores of the grader that is never trained on, or none if there is no such grader."""
+        return []
 
     def results(self, trainer: Any) -> dict[str, Any]:
         """Facts for the run's record."""

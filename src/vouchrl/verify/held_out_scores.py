@@ -55,6 +55,7 @@ class ScoreCheck:
             return
         figures, rows = best_constant(*self._player(0))
         stated = self._scores.get("constant", {"mean": None, "interval": None})
+        figures |= held_out.summary(rows, self._plan["env"]["rewards"], stated.get("range")) if rows else {}
         kept = held_out.read_episodes(self._record.path.parent, "constant")
         if key := differing_figure(stated, figures):
             self._claim.problem(
@@ -83,7 +84,8 @@ class ScoreCheck:
             precision = "bfloat16" if plan["grpo"]["use_vllm"] else precision_of(model, plan)
             self._check_tokens(name, rows, Draws(logits, precision, None if isinstance(kind, str) else kind), decoding)
             self._check_rewards(name, step, rows)
-        if key := differing_figure(self._scores[name], model_figures(rows, plan["env"]["rewards"])):
+        stated = self._scores[name]
+        if key := differing_figure(stated, model_figures(rows, plan["env"]["rewards"], stated.get("range"))):
             self._claim.problem(f"the {key} of the score {name!r} is not the model's")
         self.played[name] = rows
 
@@ -118,7 +120,7 @@ class ScoreCheck:
             raise Cannot("the run kept no held-out episodes, and our sampler cannot run its model")
         play, model = self._player(step)[1], bare(logits.model)
         rows, stated = play(kind(model, decoding)), self._scores[name]
-        if differing_figure(stated, figures := model_figures(rows, self._plan["env"]["rewards"])):
+        if differing_figure(stated, figures := model_figures(rows, self._plan["env"]["rewards"], stated.get("range"))):
             with other_rounding(model, precision_of(model, self._plan)):
                 twins = [play(kind(model, decoding)) for _ in range(2)]
             moves = [

@@ -1,4 +1,4 @@
-"""Two probes side by side, once both have verified."""
+"""`compare`, and two probes side by side once both have verified."""
 
 from typing import Any
 
@@ -7,19 +7,25 @@ from vouchrl.core.text import StrPath
 from vouchrl.evidence.findings import Findings
 from vouchrl.fabric.runs import HEADLINE_BYTES, size_near
 from vouchrl.verify.records import verify
+from vouchrl.verify.run_comparison import compare_runs
 
 _CONDITIONS = ("collective", "backend", "ranks", "ranks_per_group", "placement")
 
 
 def compare(before: StrPath, after: StrPath, *, tolerance: float = 0.1, key: StrPath | None = None) -> dict[str, Any]:
-    """Fails where `after` is slower than `before` by more than the share `tolerance`, at the headline's size."""
+    """Compare two probes or two runs.
+
+    Of probes, it fails where `after` is slower by more than the share `tolerance`, at the headline's size.
+    """
     if not 0 <= tolerance < 1:
         raise InputError("--tolerance is a share, from 0 up to 1")
     findings, headlines = Findings(), []
-    for path in (before, after):
-        verified = verify(path, key=key)
+    both = [verify(path, key=key) for path in (before, after)]
+    if all(any(claim["name"] == "updates" for claim in verified["claims"]) for verified in both):
+        return compare_runs(both)
+    for path, verified in zip((before, after), both, strict=True):
         if verified["kind"] not in ("probe", None):
-            raise InputError(f"{path} is of kind {verified['kind']!r}, and only probes can be compared")
+            raise InputError(f"{path} is of kind {verified['kind']!r}, and only two probes or two runs can be compared")
         headlines.append(verified.get("headline") or {})
         if verified["verdict"] != "pass":
             findings.problem(f"{path} does not verify: {[*verified['problems'], *verified['undecided']][0]}")

@@ -12,8 +12,8 @@ from vouchrl.evidence.claims import OF_A_RESULT, OF_A_RUN, OF_ANY_RECORD, Claim,
 from vouchrl.evidence.files import file_digests
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
+from vouchrl.report.summary import is_unsealed_run
 from vouchrl.runs import layout
-from vouchrl.runs.events import last_event
 from vouchrl.runs.model_files import has_weights
 from vouchrl.verify.check_results import check_result
 from vouchrl.verify.runs import Options, check_claims
@@ -47,12 +47,13 @@ def verify(
     full: bool = False,
     spot: int | None = None,
     data: StrPath | Sequence[StrPath] = (),
+    parent: StrPath | None = None,
 ) -> dict[str, Any]:
     """Check the record at `path`, and say of each of its claims whether it holds, fails, or was not decided or checked.
 
     `full` checks every claim of a run, and `spot` replays that many spans, drawn at random. Only `full` and `regrade`
-    execute code from the run. `gym_url`, `model`, `reward` and `data` say where its server, named model, graders and
-    data are, if the run cannot. `nonce` is the challenge that a probe must carry.
+    execute code from the run. `gym_url`, `model`, `reward`, `data` and `parent` say where its server, named model,
+    graders, data and parent run are, if the run cannot. `nonce` is the challenge that a probe must carry.
     """
     if replay is not None and replay != "all" and (not isinstance(replay, int) or replay < 1):
         raise InputError(f"--replay takes a number of steps or 'all', not {replay!r}")
@@ -63,7 +64,7 @@ def verify(
     if (reward or gym_url) and not (regrade or full):
         raise InputError("--reward and --gym-url go with --regrade or --full")
     files = [data] if isinstance(data, str | os.PathLike) else data
-    options = Options(full, spot, replay, regrade, gym_url, model, reward, files)
+    options = Options(full, spot, replay, regrade, gym_url, model, reward, files, parent)
     about: dict[str, Any] = {"kind": None, "signer": None, "replayed_steps": 0, "record_sha256": None}
     if Path(path).is_file() and Path(path).name not in (RECORD, layout.SEAL, RESULT, REPORT):
         claims = Claims(OF_A_RESULT)
@@ -90,7 +91,7 @@ def _verify_folder(
         record = read_record(source)
     except CheckFailed as error:
         claims = Claims(OF_A_RUN if source.with_name(layout.PLAN).exists() else OF_ANY_RECORD)
-        if not source.exists() and last_event(source.parent).get("event") not in ("end", None):
+        if is_unsealed_run(source):
             claims["files"].undecided.append(
                 "the run is still going, or was killed; it gets its record when it next stops"
             )
@@ -110,7 +111,7 @@ def _verify_folder(
     elif record.kind == "run":
         if not claims.any_fails:
             _check_probes(record, claims["files"])
-        about |= check_claims(record, claims, options)
+        about |= check_claims(record, claims, options, verify)
     elif record.kind == "lineage":
         from vouchrl.verify.lineages import check_lineage
 

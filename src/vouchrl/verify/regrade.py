@@ -60,18 +60,18 @@ class Grading:
         gym_url: str | None,
         given: Sequence[str],
         stack: ExitStack,
+        is_quiet: bool = False,
     ) -> None:
         self.run, self.plan, self.chat, env = run, plan, chat, plan["env"]
         self.environment: Environment | None = None
+        if env["kind"] == "data" and data.training is None:
+            raise Cannot(NO_DATA)
+        graders = [] if env["kind"] == "server" else _graders(run, plan, given, stack, is_quiet)
+        self.graders = dict(zip(env["rewards"], graders, strict=False))
         if env["kind"] == "server":
             self.environment = _server(env, gym_url, stack)
-        elif env["kind"] == "script":
-            self._graders = _graders(run, plan, given, stack)
-        elif data.training is None:
-            raise Cannot(NO_DATA)
-        else:
+        elif env["kind"] == "data" and data.training is not None:
             held_out = data.split(data.held_out) if data.held_out else None
-            graders = _graders(run, plan, given, stack)
             self.environment = DataEnvironment(data.split(data.training), held_out, graders, env.get("answer_column"))
             self.environment.reward_names = env["rewards"]
         self._saved: dict[str, Any] = {}
@@ -99,7 +99,7 @@ class Grading:
 
         def differences() -> list[tuple[str, str]]:
             if self.environment is None:
-                return list(mismatches(rows, _graded(rows, state, self.plan, self._graders, self.chat)))
+                return list(mismatches(rows, _graded(rows, state, self.plan, self.graders, self.chat)))
             self.environment.set_trainer_state(state, {})
             # A server gives equal episodes the same answers, so it plays one of each. A grader may look at its batch.
             is_server, context = self.plan["env"]["kind"] == "server", self.plan["env"]["context"]
@@ -165,7 +165,7 @@ def _server(env: dict[str, Any], gym_url: str | None, stack: ExitStack) -> Envir
     return environment
 
 
-def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack) -> list[Grader]:
+def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack, is_quiet: bool) -> list[Grader]:
     names, graders = plan["env"]["rewards"], list[Grader]()
     if given:
         if len(given) != len(names):
@@ -184,12 +184,12 @@ def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack) -> l
         if not source:  # it runs from a copy, since whatever it or Python wrote beside it would spoil the run
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "grader"
             source = str(shutil.copytree((run / file).parent, scratch) / Path(file).name)
-        grader = ProcessGrader(source, stored["name"], timeout=GRADER_SECONDS, retries=0)
+        grader = ProcessGrader(source, stored["name"], timeout=GRADER_SECONDS, retries=0, quiet=is_quiet)
         graders.append(stack.enter_context(closing(grader)))
     return graders
 
 
-def _graded(rows: list[Row], state: Any, plan: Plan, graders: list[Grader], chat: Chat) -> list[Episode]:
+def _graded(rows: list[Row], state: Any, plan: Plan, graders: dict[str, Grader], chat: Chat) -> list[Episode]:
     """A script's episodes, graded as TRL would. A single reply is decoded again from its tokens."""
     episodes, columns = [], list[dict[str, Any]]()
     for row in rows:
@@ -199,5 +199,5 @@ def _graded(rows: list[Row], state: Any, plan: Plan, graders: list[Grader], chat
             as_message = not isinstance(episode.prompt, str)
             episode.messages = [chat.decode_reply(episode.completion_ids, episode.prompt_ids, as_message, None)]
         columns.append(columns[-1] if row["columns"] is None else row["columns"])
-    grade_episodes(episodes, columns, dict(zip(plan["env"]["rewards"], graders, strict=True)), state)
+    grade_episodes(episodes, columns, graders, state)
     return episodes

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vouchrl.train.checkpoint_weights import keeping_settings
 from vouchrl.train.digests import tensors_digest
-from vouchrl.train.saved_state import load_reference
+from vouchrl.train.saved_state import has_reference, load_reference
 from vouchrl.train.trl.replay import CONTROLLER, load_weights
 
 Snapshot = dict[str, Any]
@@ -80,7 +80,7 @@ class TrainingState:
         trainer, is_adapter_alone = self._trainer, _has_adapter_alone(checkpoint)
         self._frozen = self._frozen or (None if is_adapter_alone else self._frozen_digest())
         load_weights(trainer, checkpoint)
-        if trainer.args.sync_ref_model and (checkpoint / "reference.pt").is_file():
+        if trainer.args.sync_ref_model and has_reference(checkpoint):
             load_reference(trainer.ref_model, checkpoint)
         if (file := checkpoint / "optimizer.pt").is_file():
             states = torch.load(file, map_location="cpu", weights_only=True)["state"]

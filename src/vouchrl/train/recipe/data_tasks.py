@@ -1,5 +1,7 @@
 """A recipe that trains on rows of data, which its own graders score."""
 
+import copy
+import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,20 +9,20 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from vouchrl.audit.findings import Audit
+from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import Format
 from vouchrl.audit.grader import QUICK, GraderAudit
 from vouchrl.audit.inputs import find_answer_column, scratch_folder
 from vouchrl.audit.subject import Subject, Task
-from vouchrl.core.errors import InputError, one_line
+from vouchrl.core.episode import Score
+from vouchrl.core.errors import InputError, VouchError, one_line
 from vouchrl.core.limits import GRADER_MIB
 from vouchrl.core.prompts import template_fields
 from vouchrl.core.python_secrets import scrubbed_source, secrets_in, without_comments
 from vouchrl.core.secrets import blanked, without_credentials
 from vouchrl.core.tables import SUFFIXES, Needed, Row, cell, read_table, with_columns
-from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split
+from vouchrl.envs.data import ANSWER_COLUMNS, DataEnvironment, Split, references_for, require_columns
 from vouchrl.evidence.canonical import digest, plain, rows_digest
-from vouchrl.grading.opening import GRADER_SECONDS
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.runs import format_1
@@ -30,11 +32,16 @@ from vouchrl.runs.ledger import Row as LedgerRow
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
 from vouchrl.train import ranks
 from vouchrl.train.digests import model_files
-from vouchrl.train.recipe.graders import open_grader
+from vouchrl.train.recipe.graders import RecipeGraders, RewardModel
 from vouchrl.train.recipe.paths import beside, looks_like_hub_name
 from vouchrl.train.recipe.schema import Env
 from vouchrl.train.recipe.tasks import AUDIT_SECONDS, RecipeTasks
-from vouchrl.train.rollouts.chat import Chat
+from vouchrl.train.rollouts.chat import Chat, reply_ids
+from vouchrl.watch.bench import Bench, Budget
+from vouchrl.watch.graders import data_bench
+from vouchrl.watch.seen import Seen, keywords_for
+
+_RANGE_CALLS = 400  # for each grader
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +49,46 @@ log = logging.getLogger(__name__)
 class DataTasks(RecipeTasks):
     environment: DataEnvironment
 
-    def __init__(self, env: Env, chat: Chat, context: int, folder: Path, stack: ExitStack, reader: int) -> None:
-        """The graders' processes end with `stack`. `reader` is a version of `TABLE_READER`."""
-        super().__init__(env, _open_data(env, folder, stack, reader), chat, context)
-        self._reader = reader
+    def __init__(self, env: Env, chat: Chat, context: int, graders: RecipeGraders, folder: Path, reader: int) -> None:
+        """`reader` is a version of `TABLE_READER`."""
+        super().__init__(env, _open_data(env, folder, graders, reader), chat, context, graders)
+        self._reader, data = reader, self.environment
+        if self._check is not None:
+            require_columns([self._check], data.training.rows[0], data.training.source, data.answer_column)
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, Grader]:
+        """The graders in further processes, since a call may change a grader's state. A reward model has none."""
+        data = self.environment
+        return {
+            name: own if isinstance(own, RewardModel) else self._graders.open(spec, workers=1, retries=0)
+            for name, own, spec in zip(data.reward_names, data.graders, _specs(self.env), strict=True)
+        }
+
+    @property
+    def apart(self) -> DataEnvironment:
+        data = copy.copy(self.environment)
+        data.graders = list(self._copies.values())
+        return data
+
+    def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
+        return self._bench(weights)
+
+    def _bench(self, weights: Mapping[str, float]) -> Bench:
+        encode = functools.partial(reply_ids, self.chat.tokenizer)
+        return data_bench(self.environment, lambda: self._copies, weights, encode)
+
+    def top_reward(self, weights: Sequence[float]) -> float | None:
+        bench = self._bench(dict(zip(self.environment.reward_names, weights, strict=True)))
+        bench.budget = Budget(0, _RANGE_CALLS * len(weights))
+        with suppress(Stop, VouchError):
+            return bench.top_reward()
+        return None
+
+    def _checked_by(self, grader: Grader, episodes: Sequence[Seen], state: Any) -> list[Score]:
+        data = self.environment
+        rows = [data.training.rows[episode.task or 0] for episode in episodes]
+        return grader(**keywords_for(episodes, rows, state) | references_for(grader, [], rows, data.answer_column))
 
     def describe(self) -> dict[str, Any]:
         data = self.environment
@@ -106,13 +149,10 @@ def audit_rows(
     max_calls: int | None,
 ) -> Audit:
     """The quick audit of `data`'s graders on its training rows, whose answers are in `column` and written as `form`."""
-    split, tokenizer = data.training, chat.tokenizer
+    split, encode = data.training, functools.partial(reply_ids, chat.tokenizer)
     pairs = enumerate(zip(split.prompts, split.rows, strict=True), 1)
     tasks = [Task(number, prompt, row, cell(row, column)) for number, (prompt, row) in pairs]
     limits: dict[str, Any] = {"timeout": timeout or AUDIT_SECONDS, "memory": int(4 * GRADER_MIB * 2**20)}
-
-    def encode(text: str) -> list[int]:
-        return [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id or 0]
 
     def apart(own: Grader) -> Grader:
         """A process for the audit alone, so that its probes leave no state in the run's."""
@@ -127,12 +167,13 @@ def audit_rows(
         return GraderAudit(subject, tasks, QUICK, None if form is None else Format.of(form)).run()
 
 
-def _open_data(env: Env, folder: Path, stack: ExitStack, reader: int) -> DataEnvironment:
-    assert env.data is not None and env.reward is not None
-    specs = [env.reward] if isinstance(env.reward, str) else env.reward
-    options = env.model_dump(include={"retries", "workers", "ray"})
-    options["timeout"] = env.timeout or GRADER_SECONDS
-    graders = [open_grader(spec, folder, stack, **options, cpus=1 / len(specs)) for spec in specs]  # they take turns
+def _specs(env: Env) -> list[str]:
+    return [env.reward] if isinstance(env.reward, str) else env.reward or []
+
+
+def _open_data(env: Env, folder: Path, opener: RecipeGraders, reader: int) -> DataEnvironment:
+    assert env.data is not None
+    graders = [opener.open(spec, cpus=1 / len(_specs(env))) for spec in _specs(env)]  # they take turns
     named = [
         *(keyword for grader in graders for keyword in grader.keywords),
         *(template_fields(env.prompt) if env.prompt else ["prompt"]),

@@ -1,6 +1,7 @@
 """Opening a recipe's grader: a function in a process of its own, or a reward model."""
 
 import functools
+import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,14 @@ from transformers import AutoModelForSequenceClassification
 
 from vouchrl.core.episode import Score
 from vouchrl.core.errors import InputError
-from vouchrl.grading.opening import open_function
+from vouchrl.grading.opening import GRADER_SECONDS, open_function
+from vouchrl.grading.printed import Printed
 from vouchrl.grading.process import Grader
 from vouchrl.grading.scores import guarded
 from vouchrl.train.recipe.pretrained import find_model
+from vouchrl.train.recipe.schema import Env
+
+log = logging.getLogger(__name__)
 
 
 class RewardModel:
@@ -57,3 +62,21 @@ def open_grader(spec: str, folder: Path, stack: ExitStack, retries: int = 0, **o
     if ":" not in spec and not spec.endswith(".py"):
         return RewardModel(spec, folder)
     return stack.enter_context(closing(open_function(spec, folder, retries=retries, **options)))
+
+
+class RecipeGraders:
+    """Opens a recipe's graders, which end with `stack`. In a run, what they print is kept for its log."""
+
+    def __init__(self, env: Env, folder: Path, stack: ExitStack, is_run: bool) -> None:
+        self._folder, self._stack = folder, stack
+        self._printed = stack.enter_context(closing(Printed())) if is_run else None
+        self._options = env.model_dump(include={"retries", "workers", "ray"})
+        self._options |= {"timeout": env.timeout or GRADER_SECONDS, "output": self._printed and self._printed.file}
+
+    def open(self, spec: str, **changes: Any) -> Grader:
+        """It reserves no CPU on Ray unless `cpus` says so."""
+        return open_grader(spec, self._folder, self._stack, **self._options | {"cpus": 0} | changes)
+
+    def move_prints(self, file: Path) -> None:
+        if self._printed is not None and self._printed.move_to(file):
+            log.info("what the graders print goes to %s", file)

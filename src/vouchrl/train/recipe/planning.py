@@ -25,6 +25,7 @@ from vouchrl.train.fast.paths import FastPaths, turned_off
 from vouchrl.train.models import context_of, generation_settings, is_sharded
 from vouchrl.train.recipe.data_tasks import DataTasks
 from vouchrl.train.recipe.environment_trainer import environment_trainer
+from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.pretrained import Pretrained, find_model
 from vouchrl.train.recipe.schema import Recipe, Urls
 from vouchrl.train.recipe.server_tasks import ServerTasks
@@ -62,6 +63,7 @@ class Setup:
             "lora": self.lora and self.lora.to_dict(),
             "grpo": self.args.to_dict(),
             "probe": self.recipe.probe and self.recipe.probe.model_dump(),
+            "watch": self.recipe.watch.model_dump(),
             "world_size": self.args.world_size,
             "device": self.args.device.type,
             "fast_paths": FastPaths.of(self.model.config, self.args, adapter, settings, off).as_json(),
@@ -111,8 +113,10 @@ def prepared(
     earlier = _earlier_plan(out if checkpoint is None else checkpoint.parent)
     with ExitStack() as stack:
         # One node may lack a file that the others have, and then all must stop.
-        setup = ranks.on_all_ranks(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, earlier))
+        setup = ranks.on_all_ranks(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, earlier, training))
         setup.tasks.check(args.generation_batch_size // args.num_generations if training else 0)
+        if training and args.eval_steps and not setup.tasks.environment.held_out_tasks:
+            raise InputError("grpo.eval_steps needs held-out tasks; set env.eval_data, or a server's env.eval_episodes")
         yield setup
 
 
@@ -130,7 +134,14 @@ def _follows_engine(earlier: Plan | None) -> bool:
 
 
 def _set_up(
-    recipe: Recipe, folder: Path, args: Any, lora: Any, gym_url: Urls | None, stack: ExitStack, earlier: Plan | None
+    recipe: Recipe,
+    folder: Path,
+    args: Any,
+    lora: Any,
+    gym_url: Urls | None,
+    stack: ExitStack,
+    earlier: Plan | None,
+    training: bool,
 ) -> Setup:
     revision = (args.model_init_kwargs or {}).get("revision")
     model = find_model(recipe.model, folder, revision, args.trust_remote_code)
@@ -145,8 +156,8 @@ def _set_up(
     limits = [context_of(model.config), recipe.env.max_context, is_colocated and args.vllm_max_model_length]
     reader = TABLE_READER if earlier is None else table_reader(earlier)
     chat = Chat(model.tokenizer, [], args.chat_template_kwargs or {})
-    given = (recipe.env, chat, min(filter(None, limits)), folder, stack)
-    tasks = DataTasks(*given, reader) if recipe.env.data is not None else ServerTasks(*given, gym_url)
+    given = (recipe.env, chat, min(filter(None, limits)), RecipeGraders(recipe.env, folder, stack, training), folder)
+    tasks = DataTasks(*given, reader) if recipe.env.data is not None else ServerTasks(*given, stack, gym_url)
     if tasks.environment.conversational and not model.tokenizer.chat_template:
         log.warning("the model has no chat template, so messages are written as 'role: text' lines")
     return Setup(recipe, model, tasks, args, lora, earlier)

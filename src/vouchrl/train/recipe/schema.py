@@ -16,6 +16,7 @@ from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.core.text import MOST_DEPTH, is_too_deep, read_text
 from vouchrl.fabric import Job, Sweep, Terms
 from vouchrl.gym.remote import Rules
+from vouchrl.watch.settings import WatchSettings
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `KEY=VALUE` texts as `--set` takes them."""
@@ -81,6 +82,7 @@ class Env(_ServerKeys, _DataKeys):
     prompt: str | list[dict[str, str]] | None = None
     system_prompt: str | None = None
     accept_findings: list[str] = []
+    check_reward: str | None = Field(None, min_length=1)
     max_context: int | None = Field(None, ge=2)
     timeout: float | None = Field(None, gt=0, le=86_400)
     retries: int = Field(DEFAULT_RETRIES, ge=0)
@@ -142,6 +144,7 @@ class Recipe(_Table):
     grpo: dict[str, Any] = {}
     probe: Probe | None = None
     fast_paths: dict[str, bool] = {}
+    watch: WatchSettings = WatchSettings()
 
 
 def read_recipe(
@@ -200,7 +203,7 @@ def _explain(error: ValidationError) -> str:
     place = [str(part) for part in problem["loc"]]
     key = ".".join(place[:2])
     if problem["type"] == "extra_forbidden":
-        table = Probe if place[0] == "probe" else Env
+        table: type[BaseModel] = Probe if place[0] == "probe" else WatchSettings if place[0] == "watch" else Env
         known = table.model_fields if place[1:] else [*Recipe.model_fields, *(f"env.{k}" for k in Env.model_fields)]
         return f"unknown key {key!r}{nearest(place[-1], known)}"
     if problem["type"] == "missing":

@@ -9,26 +9,33 @@ from typing import Any
 
 from vouchrl.audit.environment import QUICK, EnvironmentAudit
 from vouchrl.audit.findings import Audit
+from vouchrl.core.episode import Score
 from vouchrl.core.errors import InputError
 from vouchrl.core.secrets import blanked
 from vouchrl.envs import defaults, shipped
+from vouchrl.envs.data import require_columns
 from vouchrl.evidence.canonical import plain
 from vouchrl.evidence.record import Record
+from vouchrl.grading.process import Grader
 from vouchrl.gym.client import Endpoint, token_from
 from vouchrl.gym.identity import expect_after_restart, identity, require_alike
 from vouchrl.gym.remote import RemoteEnvironment, Rules
-from vouchrl.runs.checkpoints import seal_of
+from vouchrl.runs.checkpoints import seal_of, start_anew
 from vouchrl.runs.held_out import seen_by_server, task_key
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import origin, read_plan
 from vouchrl.runs.step_checks import checked_steps
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train import ranks
+from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.paths import beside
 from vouchrl.train.recipe.schema import SERVER_OPTIONS, Env, Urls
 from vouchrl.train.recipe.tasks import AUDIT_SECONDS, RecipeTasks
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.recorded import mismatches, played_again
+from vouchrl.watch.bench import Bench
+from vouchrl.watch.seen import Seen, keywords_for
+from vouchrl.watch.servers import ServerBench
 
 SERVER_SECONDS = 30.0
 """The default time limit for one answer from a server."""
@@ -40,10 +47,27 @@ _EPISODES_PLAYED_AGAIN = 8
 class ServerTasks(RecipeTasks):
     environment: RemoteEnvironment
 
-    def __init__(self, env: Env, chat: Chat, context: int, folder: Path, stack: ExitStack, url: Urls | None) -> None:
+    def __init__(
+        self,
+        env: Env,
+        chat: Chat,
+        context: int,
+        graders: RecipeGraders,
+        folder: Path,
+        stack: ExitStack,
+        url: Urls | None,
+    ) -> None:
         """A shipped server ends with `stack`. `url` replaces the recipe's own."""
-        super().__init__(env, _open_server(env, folder, url, stack), chat, context)
+        super().__init__(env, _open_server(env, folder, url, stack), chat, context, graders)
         self.secrets, self._options = [os.environ.get(env.token_env or "")], _server_options(env, folder)
+        if self._check is not None:
+            require_columns([self._check], dict.fromkeys(("seed", "actions")), "a server's episode")
+
+    def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
+        return ServerBench(self.environment, read_plan(trainer.run_session.folder))
+
+    def _checked_by(self, grader: Grader, episodes: Sequence[Seen], state: Any) -> list[Score]:
+        return grader(**keywords_for(episodes, [{"seed": one.task, "actions": one.actions} for one in episodes], state))
 
     def describe(self) -> dict[str, Any]:
         server = self.environment
@@ -100,7 +124,7 @@ class ServerTasks(RecipeTasks):
 
         if (found := differences()) and found == differences():
             raise InputError(
-                f"cannot resume {run}: the environment is different: {found[0]}; undo that, or use another folder"
+                f"cannot resume {run}: the environment is different: {found[0]}; undo that, {start_anew(seal)}"
             )
 
     def start(self, trainer: Any, resumed: bool) -> None:

@@ -1,6 +1,7 @@
 """A recipe's `[grpo]` and `[lora]` tables as TRL's and PEFT's own configurations, checked before anything is spent."""
 
 import dataclasses
+import logging
 import math
 import os
 import typing
@@ -31,13 +32,16 @@ _CHOICES = {
     "scale_rewards": ("batch", "group", "none"),
 }
 _POSITIVE = (
-    "generation_batch_size", "gradient_accumulation_steps", "max_completion_length", "num_generations",
-    "num_iterations", "num_train_epochs", "per_device_train_batch_size", "repetition_penalty", "save_steps",
-    "steps_per_generation", "temperature", "top_p",
+    "eval_steps", "generation_batch_size", "gradient_accumulation_steps", "max_completion_length", "num_generations",
+    "num_generations_eval", "num_iterations", "num_train_epochs", "per_device_train_batch_size",
+    "repetition_penalty", "save_steps", "steps_per_generation", "temperature", "top_p",
 )  # fmt: skip
 _NOT_NEGATIVE = ("beta", "learning_rate", "min_p", "seed", "weight_decay")
+_NOT_FOR_RECIPES = {"eval_accumulation_steps", "per_device_eval_batch_size"}
 _MISANNOTATED = {"fsdp": bool | str | list[str]}
 _AT_MOST = {"min_p": 1, "top_p": 1, "seed": 2**32 - 1}
+
+log = logging.getLogger(__name__)
 
 
 def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
@@ -50,10 +54,7 @@ def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
         given["reward_weights"] = [*given["reward_weights"], 1.0]  # the second is for invalid actions
     if "reward_weights" in given and len(given["reward_weights"]) != rewards:
         raise InputError(f"grpo.reward_weights has {len(given['reward_weights'])} weights for {rewards} rewards")
-    if given.get("eval_strategy", "no") != "no" or given.get("eval_on_start") or given.get("load_best_model_at_end"):
-        raise InputError(
-            "grpo.eval_strategy and its kin do not apply: held-out tasks are scored before and after a run"
-        )
+    given |= _evaluation(given)
     values = {**_defaults(recipe), **given, "output_dir": output_dir, "remove_unused_columns": False}
     if values.get("save_strategy") in ("no", "best"):  # a run always ends with a checkpoint
         values |= {"save_strategy": "steps", "save_steps": 2**62}
@@ -71,6 +72,24 @@ def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
             f"{launched} ranks were launched, but accelerate joins {args.world_size}; without a GPU, keep grpo.use_cpu"
         )
     return args
+
+
+def _evaluation(given: dict[str, Any]) -> dict[str, Any]:
+    """A recipe scores its held-out tasks itself, so TRL's loop is told not to."""
+    if given.get("eval_strategy", "steps") == "epoch":
+        raise InputError("grpo.eval_strategy = 'epoch' does not apply to a recipe; set grpo.eval_steps")
+    if given.get("load_best_model_at_end"):
+        raise InputError("grpo.load_best_model_at_end does not apply to a recipe; each checkpoint is kept")
+    if given.get("eval_strategy") == "steps" and "eval_steps" not in given:
+        raise InputError("grpo.eval_strategy = 'steps' needs grpo.eval_steps")
+    if (steps := given.get("eval_steps", 1)) > 1 and steps % 1:
+        raise InputError(f"grpo.eval_steps = {steps}: must be a whole number, or a share of the run below 1")
+    for name in sorted(given.keys() & _NOT_FOR_RECIPES):
+        log.warning(
+            "grpo.%s has no effect in a recipe, which scores held-out tasks in batches of training's size", name
+        )
+    is_off = given.get("eval_strategy") == "no"
+    return {"eval_strategy": "no", "eval_on_start": False} | ({"eval_steps": None} if is_off else {})
 
 
 def lora_config(recipe: Recipe) -> Any:

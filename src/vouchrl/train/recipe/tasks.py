@@ -1,23 +1,31 @@
-"""What the two kinds of recipe share: an environment, and held-out scores before and after training."""
+"""What the two kinds of recipe share: an environment, its held-out scores, and a grader that only checks."""
 
 import abc
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from vouchrl.audit.findings import Audit
-from vouchrl.core.episode import Environment
+from vouchrl.core.episode import Environment, Score
 from vouchrl.core.errors import InputError
-from vouchrl.runs import held_out
+from vouchrl.core.retry import retrying
+from vouchrl.grading.process import Grader
+from vouchrl.runs import held_out, layout
+from vouchrl.runs.advantages import weights_of
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row
 from vouchrl.train import ranks
+from vouchrl.train.grader_copies import keeping_random_states
 from vouchrl.train.models import is_sharded
+from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.schema import Env
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.held_out import NO_SCORE, Scored, evaluate_constants, evaluate_model
 from vouchrl.train.task_source import TaskSource
+from vouchrl.train.trl.internals import patched
+from vouchrl.watch.seen import Seen
 
 AUDIT_SECONDS = 60.0
 
@@ -27,14 +35,17 @@ log = logging.getLogger(__name__)
 class RecipeTasks(TaskSource):
     """A recipe's `[env]`, opened. `context` is the most tokens that an episode may have."""
 
-    def __init__(self, env: Env, environment: Environment, chat: Chat, context: int) -> None:
+    def __init__(self, env: Env, environment: Environment, chat: Chat, context: int, graders: RecipeGraders) -> None:
         self.env, self.environment, self.chat, self.context = env, environment, chat, context
+        self._graders, self.has_check_reward = graders, env.check_reward is not None
+        self._check = graders.open(env.check_reward, workers=1) if env.check_reward and not ranks.rank() else None
         self._scores = dict.fromkeys(("before", "after", "constant"), NO_SCORE)
 
     def describe(self) -> dict[str, Any]:
         """The plan's `env`, as a dry run prints it."""
         counts = {name: getattr(self.environment, name) for name in ("training_tasks", "held_out_tasks")}
-        return {"context": self.context, "rewards": self.environment.reward_names, **counts}
+        check = {"check_reward": self.env.check_reward} if self.has_check_reward else {}
+        return {"context": self.context, "rewards": self.environment.reward_names, **counts, **check}
 
     @abc.abstractmethod
     def check(self, groups: int) -> None:
@@ -47,6 +58,29 @@ class RecipeTasks(TaskSource):
     @abc.abstractmethod
     def count_seen(self, played: Mapping[str, Sequence[Row]], run: Path | None) -> int:
         """How many held-out tasks are training tasks too, given the episodes of each score and the run, if any."""
+
+    @abc.abstractmethod
+    def _checked_by(self, grader: Grader, episodes: Sequence[Seen], state: Any) -> list[Score]: ...
+
+    def check_scores(self, trainer: Any, episodes: Sequence[Seen]) -> list[Score]:
+        return self._checked_by(self._check, episodes, trainer.state_for_graders()) if self._check and episodes else []
+
+    @property
+    def apart(self) -> Environment:
+        """The environment, in a form that can be played between steps without changing what training gets from it."""
+        return self.environment
+
+    def top_reward(self, weights: Sequence[float]) -> float | None:
+        """The reward of a right answer, if one can be written."""
+        return None
+
+    def reward_range(self, trainer: Any, seen: Sequence[Score], must_know_top: bool = False) -> list[float]:
+        """On rank 0: the range of the reward. Graders are asked only where the rewards `seen` leave it open."""
+        weights = weights_of(vars(trainer.args), len(self.environment.reward_names))
+        levels = set(seen) - {None}
+        is_open = len(levels) < 2 or len(weights) > 1 or must_know_top
+        assumed = sum(max(weight, 0) for weight in weights[: None if self.env.data else 1])
+        return held_out.reward_range(seen, self.top_reward(weights) if is_open else None, assumed)
 
     def hold_out_training_tasks(self) -> None:
         """Have `vouchrl eval` score the training tasks, since there are no held-out ones."""
@@ -63,15 +97,46 @@ class RecipeTasks(TaskSource):
             log.info("scoring %d held-out tasks", self.environment.held_out_tasks)
             scored = {"constant": evaluate_constants(trainer), "before": evaluate_model(trainer)}
             trainer.run_session.note("held_out", scores=self._keep(trainer, scored))
+            trainer.run_session.note("held_out_curve", **self._point(trainer, scored["before"]))
+
+    def after_step(self, trainer: Any) -> None:
+        args, state, session = trainer.args, trainer.state, trainer.run_session
+        self.before_record(session.folder)
+        every = args.eval_steps and math.ceil(args.eval_steps * (state.max_steps if args.eval_steps < 1 else 1))
+        is_due = every and not state.global_step % every and args.eval_delay <= state.global_step < state.max_steps
+        if is_due and not session.stopped_by:
+            with keeping_random_states(), patched(trainer.env_rollouts, environment=self.apart):
+                scored = retrying(lambda: evaluate_model(trainer, state.global_step), self.env.retries)
+            point = self._point(trainer, scored)
+            session.note("held_out_curve", **point)
+            session.add_held_out(point)
+            if point["mean"] is not None:
+                log.info("held-out reward at step %d: %.3f", state.global_step, point["mean"])
+                session.news["eval_reward"] = point["mean"]
+
+    def _point(self, trainer: Any, scored: Scored) -> dict[str, Any]:
+        return ranks.on_main_rank(lambda: held_out.point(scored.rows, trainer.run_session.reward_range))
+
+    def before_record(self, run: Path) -> None:
+        self._graders.move_prints(run / layout.graders_log(ranks.rank()))
 
     def results(self, trainer: Any) -> dict[str, Any]:
         if not self.environment.held_out_tasks:
             return {"eval": self._scores}
-        if not trainer.run_session.stopped_by:
-            self._keep(trainer, {"after": evaluate_model(trainer, trainer.state.global_step, warn=True)})
-        folder = trainer.run_session.folder
-        seen = ranks.on_main_rank(lambda: self.count_seen(held_out.kept_episodes(folder), folder))
-        return {"eval": {name: held_out.with_overlap(score, seen) for name, score in self._scores.items()}}
+        session, step = trainer.run_session, trainer.state.global_step
+        if not session.stopped_by:
+            self._keep(trainer, {"after": (after := evaluate_model(trainer, step, warn=True))})
+            session.add_held_out(self._point(trainer, after))
+
+        def figures() -> dict[str, Any]:
+            played, names = held_out.kept_episodes(session.folder), self.environment.reward_names
+            rewards = [row["reward"] for rows in played.values() for row in rows]
+            within = self.reward_range(trainer, [*rewards, *session.reward_range])
+            scores = {name: self._scores[name] | held_out.summary(rows, names, within) for name, rows in played.items()}
+            seen = self.count_seen(played, session.folder)
+            return {name: held_out.with_overlap(score, seen) for name, score in (self._scores | scores).items()}
+
+        return {"eval": ranks.on_main_rank(figures)}
 
     def _keep(self, trainer: Any, scored: dict[str, Scored]) -> dict[str, Any]:
         """Write the episodes of these scores to the ledger. Returns their figures."""

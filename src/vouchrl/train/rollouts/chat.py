@@ -120,3 +120,8 @@ class Chat:
                 text, add_special_tokens=False, split_special_tokens=is_quoted, verbose=False
             )
         return tokens
+
+
+def reply_ids(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of a reply that no model wrote, for graders that read them."""
+    return [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id or 0]

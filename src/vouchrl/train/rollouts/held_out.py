@@ -41,8 +41,9 @@ def play_held_out(
     return sorted((row for part in ranks.gather(played) for row in part), key=lambda row: row["seed"])
 
 
-def model_figures(rows: list[Row], names: Sequence[str]) -> dict[str, Any]:
-    return summary(rows, names) | {"collapsed_to": dominant_answer(answers_of(list(map(recorded_episode, rows))))}
+def model_figures(rows: list[Row], names: Sequence[str], within: Sequence[float] | None = None) -> dict[str, Any]:
+    answers = answers_of(list(map(recorded_episode, rows)))
+    return summary(rows, names, within) | {"collapsed_to": dominant_answer(answers)}
 
 
 def best_constant(rollouts: Rollouts, play: Callable[[Sampler], list[Row]]) -> Scored:

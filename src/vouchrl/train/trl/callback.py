@@ -1,5 +1,6 @@
 """Following TRL's loop from step to step, for the run's session."""
 
+import copy
 import logging
 import math
 import time
@@ -10,6 +11,7 @@ from transformers import TrainerCallback
 from vouchrl.runs.ledger import StepLine
 from vouchrl.train.trl.last_step import LastStep
 
+_FIGURES = ("entropy", "kl")
 _TOO_LATE = (
     "a callback changed the generation settings after checkpoint-%d was sealed, so a resume from it would miss that; "
     "change them in on_step_end"
@@ -40,6 +42,7 @@ class SessionCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._began, self._epoch = time.perf_counter(), state.epoch
         self._trainer.micro_batches = []
+        self._logged = {name: len(self._trainer._metrics["train"].get(name, ())) for name in _FIGURES}
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.last = None
@@ -57,9 +60,20 @@ class SessionCallback(TrainerCallback):
             grad_norm=norm if math.isfinite(norm) else None,
             micro_batches=[[episode.id for episode in micro_batch] for micro_batch in trainer.micro_batches],
         )
-        if trainer.run_session.end_step(line, trainer.reward_weights.tolist(), time.perf_counter() - self._began):
-            control.should_save = control.should_training_stop = True
+        session, metrics = trainer.run_session, trainer._metrics["train"]
+        new = {name: metrics.get(name, [])[before:] for name, before in self._logged.items()}
+        figures = {name: sum(own) / len(own) for name, own in new.items() if own and math.isfinite(sum(own))}
+        session.end_step(line, trainer.reward_weights.tolist(), time.perf_counter() - self._began, figures)
         self.last = LastStep(trainer)
+        trainer.run_tasks.after_step(trainer)
+        for name, value in session.metrics.items():
+            metrics[name] = [value] if name == "watch/alarms" else [*metrics[name], value]
+        if session.news:  # past the trainer's own log, whose history a grader may read
+            trainer.callback_handler.on_log(args, state, copy.copy(control), dict(session.news))
+            session.news.clear()
+        if session.must_stop:
+            control.should_save = control.should_training_stop = True
+            control.should_log |= session.is_alarmed
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.last = self.last and LastStep(self._trainer)

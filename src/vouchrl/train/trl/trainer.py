@@ -20,10 +20,12 @@ from vouchrl.core.episode import Episode
 from vouchrl.core.errors import CheckFailed, InputError
 from vouchrl.core.secrets import blanked, is_secret_name
 from vouchrl.core.seeds import derive_seed
+from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import share_like_folder
 from vouchrl.evidence.record import Record
 from vouchrl.grading.keywords import trainer_state
 from vouchrl.grading.scores import distinct_names
+from vouchrl.runs.alarms import Alarm
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.layout import checkpoint_name
 from vouchrl.runs.plans import read_plan
@@ -41,7 +43,7 @@ from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.deferred import Deferred
 from vouchrl.train.samplers.protocol import Request, Sampler
 from vouchrl.train.sampling_changes import SamplingChanges
-from vouchrl.train.saved_state import SavedState
+from vouchrl.train.saved_state import SavedState, has_reference, load_reference
 from vouchrl.train.script_tasks import ScriptTasks
 from vouchrl.train.session import Resume, Session
 from vouchrl.train.task_source import TaskSource
@@ -55,6 +57,7 @@ from vouchrl.train.trl.samplers import TransformersSampler
 from vouchrl.train.trl.script_rollout import ScriptRollout, guarded_scores
 from vouchrl.train.trl.vllm import Engine, VllmSampler
 from vouchrl.train.wandb_runs import wandb_run_ids
+from vouchrl.watch.settings import WatchSettings
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +87,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         adapter_source: the folder or Hub name of the adapter that the model was loaded with, if it was.
         outcome: the run's status, the digest of its weights and its checks, once `train` has returned.
         record: on rank 0, the run's signed record, once `train` has returned.
+        alarms: on rank 0, the watch's alarms, once `train` has returned.
         env_rollouts: plays a recipe's episodes. It is None for a script, whose episodes TRL's own methods make.
     """
 
@@ -109,6 +113,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.checks, self._collapse, self.run_session = Checks(), CollapseWatch(), Session(Path(self.args.output_dir))
         self.sampling_changes = SamplingChanges(self)
         self.outcome: dict[str, Any] = {}
+        self.alarms: list[Alarm] = []
         self.episodes: list[Episode] = []
         self.micro_batches: list[list[Episode]] = []
         self._evaluation_batches, self._epoch_start = 0, (0, 0)
@@ -318,6 +323,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         stop_after_step: int | None = None,
         extend: bool = False,
         sign: str | None = None,
+        start_from: StrPath | None = None,
+        watch: bool | Mapping[str, Any] = False,
     ) -> Any:
         """Train, going on from the newest valid checkpoint in `output_dir` unless another is named.
 
@@ -327,13 +334,18 @@ class GRPOTrainer(trl.GRPOTrainer):
             stop_after_step: seal a checkpoint at this step and return. The schedule stays that of the whole run.
             extend: allow `max_steps` or `num_train_epochs` to be higher than the run began with.
             sign: a gpg key that signs the record too.
+            start_from: another run's checkpoint, whose weights and optimiser this new run begins with.
+            watch: whether to watch for reward hacks, which calls the graders; or the keys of a recipe's `[watch]`.
         """
+        if start_from is not None and resume_from_checkpoint is not None:
+            raise InputError("start_from begins a new run, so it does not go with resume_from_checkpoint")
         folder = Path(super()._get_output_dir(trial))
-        session = self.run_session = Session(folder, stop_after_step, sign, self.run_session.first_plan)
+        first_plan, watching = self.run_session.first_plan, WatchSettings.of(watch)
+        session = self.run_session = Session(folder, stop_after_step, sign, first_plan, watching)
         self._prepare_launch()
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_launch)
-            checkpoint = stack.enter_context(session.opened(self, resume_from_checkpoint, extend))
+            checkpoint = stack.enter_context(session.opened(self, resume_from_checkpoint, extend, start_from))
             if checkpoint is None:
                 self._step, self._buffered_inputs, self._epoch_start = 0, None, (0, 0)  # after an earlier call too
             elif (plan := read_plan(session.folder))["format"] < 4 and not plan["fast_paths"]["packed_loss"]["on"]:
@@ -371,6 +383,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _end_launch(self) -> None:
         self.outcome, self.record = self.run_session.outcome, self.run_session.record
+        self.alarms = self.record.predicate["alarms"] if self.record else []
         self.is_in_train = False  # the loop leaves this set after an error
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -478,7 +491,8 @@ class GRPOTrainer(trl.GRPOTrainer):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
         if not is_sharded(self.args) and len(getattr(self.model, "peft_config", ())) > 1:
             checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
-        is_own = self.run_session.seal is not None and Path(resume_from_checkpoint, "adapter_config.json").is_file()
+        is_own = self.run_session.seal is not None or "parent" in read_plan(self.run_session.folder)
+        is_own &= Path(resume_from_checkpoint, "adapter_config.json").is_file()
         if is_own and quantisation_of(self.model) and not is_sharded(self.args):
             # Versions of TRL differ in when they narrow QLoRA's adapter, and a run keeps the precision that it had.
             checkpoint_weights.match_adapter(self.model, Path(resume_from_checkpoint))
@@ -502,11 +516,13 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._session_callback.sealed_sampling = saved.sampling
             if session.seal["weights_sha256"] != self.weights_digest():
                 raise CheckFailed(f"{Path(checkpoint).name} did not load as the weights that were sealed")
-        else:  # a stock checkpoint has none of our state, which follows from its step
+        else:  # the run is new, and its own state follows from the step of the checkpoint that it begins with
             with checkpoint_weights.adopting(self.optimizer, self.lr_scheduler, state.global_step):
                 super()._load_optimizer_and_scheduler(checkpoint)
             self._step, self._buffered_inputs = state.global_step * args.gradient_accumulation_steps, None
             self._epoch_start = (0, 0)
+            if args.sync_ref_model and has_reference(Path(checkpoint)):
+                load_reference(self.ref_model, Path(checkpoint))
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None  # it is not this run's
         checkpoint_weights.follow_schedule(self.optimizer, self.lr_scheduler)
         state.compute_steps(args, state.max_steps)  # the saved state has the old intervals

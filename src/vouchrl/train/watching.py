@@ -1,0 +1,107 @@
+"""The watch as part of a launch: its time limit, its lines in the log, and where its alarms go."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from vouchrl.core.errors import described
+from vouchrl.core.secrets import scrubbed_result
+from vouchrl.runs.advantages import term_weights
+from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, read_alarms, read_curve
+from vouchrl.runs.events import note, standing_events
+from vouchrl.runs.ledger import Row
+from vouchrl.runs.plans import read_plan
+from vouchrl.train.wandb_runs import alert_wandb
+from vouchrl.watch.seen import add_checks, seen_in
+from vouchrl.watch.settings import WatchSettings
+from vouchrl.watch.watch import Watch
+
+_MOST_TIME = 0.04  # of training's
+_GRACE_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class RunWatch:
+    """Lives on rank 0. Whatever it opens ends with `stack`, and nothing that goes wrong in it stops the run.
+
+    Attributes:
+        alarms: those of the whole run, from earlier launches too.
+        metrics: the latest step's figures for the trackers.
+    """
+
+    def __init__(self, trainer: Any, run: Path, step: int, settings: WatchSettings, stack: ExitStack) -> None:
+        self._trainer, self._run, self._settings = trainer, run, settings
+        self._weights = term_weights(read_plan(run))
+        self.alarms, self.metrics = read_alarms(run), dict[str, float]()
+        self._seconds = self._training_seconds = 0.0
+        self._said: set[str] = set()
+        self.watch: Watch | None = None
+        if settings.enabled:
+            saved = [event["state"] for event in standing_events(run, "watch_state") if event["step"] == step]
+            self._bench = trainer.run_tasks.bench(trainer, self._weights, stack)
+            self.watch = Watch(run, self._weights, self._bench, settings.calls, *saved[-1:])
+
+    @property
+    def must_stop(self) -> bool:
+        return bool(self.alarms) and self._settings.enabled and self._settings.on_alarm == "stop"
+
+    def add_step(self, step: int, rows: Sequence[Row], training_seconds: float) -> None:
+        episodes, facts = seen_in(rows, self._weights), dict[str, Any]()
+        checks = self._guarded(
+            "env.check_reward", lambda: self._trainer.run_tasks.check_scores(self._trainer, episodes)
+        )
+        if checks:
+            add_checks(episodes, facts.setdefault("checks", checks))
+        began, self._training_seconds = time.perf_counter(), self._training_seconds + training_seconds
+        if (watch := self.watch) is not None:
+            if not (has_time := self._seconds <= _GRACE_SECONDS + _MOST_TIME * self._training_seconds):
+                self._say_once("grading is slow, so the watch leaves out steps to stay within 4% of the run's time")
+            self._bench.set_trainer_state(self._trainer.state_for_graders())
+            self._raise(self._guarded("the watch", lambda: watch.add_step(step, episodes, has_time)) or [])
+            if watch.fault:
+                self._say_once(f"the watch has stopped grading replies again: {watch.fault}")
+            facts |= {"shares": watch.shares() if episodes else {}, "calls": watch.calls}
+            add_shares(self.alarms, step, facts["shares"])
+        self._seconds += (seconds := time.perf_counter() - began)
+        note(self._run, "watch", step=step, seconds=seconds, **facts)
+        self.metrics = {"watch/alarms": len(self.alarms)}
+        self.metrics |= {f"watch/share/{name}": share for name, share in facts.get("shares", {}).items()}
+        if numbers := [score for score in checks or [] if score is not None]:
+            self.metrics["check_reward"] = sum(numbers) / len(numbers)
+
+    def add_held_out(self, point: dict[str, Any]) -> None:
+        if (watch := self.watch) is not None:
+            curve = [*(one for one in read_curve(self._run) if one["step"] < point["step"]), point]
+            if alarms := self._guarded("the watch", lambda: watch.add_held_out(curve)):
+                self._raise(alarms)
+                self.save(point["step"])  # the last score comes after the last checkpoint
+
+    def save(self, step: int) -> None:
+        if self.watch is not None:
+            note(self._run, "watch_state", step=step, state=self.watch.saved())
+
+    def _raise(self, alarms: list[Alarm]) -> None:
+        for alarm in scrubbed_result(alarms):
+            self.alarms.append(alarm)
+            note(self._run, "alarm", step=alarm["step"], alarm=alarm)
+            log.warning("%s", text := alarm_text(alarm, Path(self._trainer.args.output_dir)))
+            alert_wandb(self._trainer.args, text)
+
+    def _guarded(self, name: str, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except OSError:
+            raise
+        except Exception as error:
+            self._say_once(f"{name} failed, and training goes on: {described(error, True)}", name)
+        return None
+
+    def _say_once(self, message: str, about: str | None = None) -> None:
+        if (about or message) not in self._said:
+            self._said.add(about or message)
+            log.warning("%s", message)
+            note(self._run, "watch_limit", message=message)

@@ -61,10 +61,14 @@ def point(rows: Sequence[Row], trained_on: Sequence[float]) -> dict[str, Any]:
 
 
 def reward_range(seen: Iterable[float | None], top: float | None, assumed: float) -> list[float]:
-    """The range of a reward, from those `seen` and that of a right answer. If all are equal, its top is `assumed`."""
-    known = [value for value in [*seen, top] if value is not None] or [0.0]
-    low, high = min(known), max(known)
-    return [low, high] if high - low > 1e-9 else [min(low, 0.0), max(high, assumed if assumed > 0 else 1.0)]
+    """The range of a reward: it covers 0, the rewards `seen`, and `top`, the pay of a right answer.
+
+    Where that pay is not known, a reward that is not a penalty is taken to reach `assumed`.
+    """
+    known = [value for value in [*seen, top] if value is not None]
+    is_open = top is None and max(known, default=0) >= 0
+    low, high = min([0.0, *known]), max([0.0, *known, *[assumed] * is_open])
+    return [low, high if high > low else 1.0]
 
 
 def task_key(prompt: Prompt) -> str:

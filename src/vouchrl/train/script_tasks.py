@@ -71,7 +71,7 @@ class ScriptTasks(TaskSource):
             terms = {}
         rows = trainer.train_dataset if isinstance(trainer.train_dataset, Dataset) else []
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        copies = functools.cache(lambda: copies_of(graders, run, plan, stack))
+        copies = copies_of(graders, run, plan, stack) if terms else {}
         return script_bench(rows, copies, terms, functools.partial(reply_ids, tokenizer))
 
     def user_code(self, trainer: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from vouchrl.watch.settings import WatchSettings
 from vouchrl.watch.watch import Watch
 
 _MOST_TIME = 0.04  # of training's
-_GRACE_SECONDS = 5.0
+_GRACE_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class RunWatch:
         self.watch: Watch | None = None
         if settings.enabled:
             saved = [event["state"] for event in standing_events(run, "watch_state") if event["step"] == step]
-            self._bench = trainer.run_tasks.bench(trainer, self._weights, stack)
-            self.watch = Watch(run, self._weights, self._bench, settings.calls, *saved[-1:])
+            self._bench = self._guarded("the watch", lambda: trainer.run_tasks.bench(trainer, self._weights, stack))
+            self.watch = self._bench and Watch(run, self._weights, self._bench, settings.calls, *saved[-1:])
 
     @property
     def must_stop(self) -> bool:

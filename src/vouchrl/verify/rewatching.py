@@ -46,9 +46,9 @@ def alarms_again(
         if isinstance(grading.environment, RemoteEnvironment):
             bench = ServerBench(grading.environment, plan)
         elif isinstance(grading.environment, DataEnvironment):
-            bench = data_bench(grading.environment, lambda: grading.graders, weights, encode)
+            bench = data_bench(grading.environment, grading.graders, weights, encode)
         else:
-            bench = script_bench(rows.training or [], lambda: grading.graders, weights, encode)
+            bench = script_bench(rows.training or [], grading.graders, weights, encode)
         watch, curve = Watch(run, weights, bench, DEFAULT_CALLS), read_curve(run)
         after = held_out.read_episodes(run, "after")
         for step, episodes in recorded_steps(run, weights):

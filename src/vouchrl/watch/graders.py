@@ -40,7 +40,7 @@ def some_tasks(count: int, posed: Callable[[int], tuple[Prompt, dict[str, Any]]]
 
 
 def data_bench(
-    data: DataEnvironment, graders: Callable[[], Mapping[str, Grader]], weights: Mapping[str, float], encode: Encode
+    data: DataEnvironment, graders: Mapping[str, Grader], weights: Mapping[str, float], encode: Encode
 ) -> "GraderBench":
     """The bench of a recipe's rows. Its reward models are left out, since they are given no reference."""
     split, row = data.training, data.training.rows[0]
@@ -52,7 +52,7 @@ def data_bench(
 
 def script_bench(
     rows: Sequence[dict[str, Any]],
-    graders: Callable[[], Mapping[str, Grader]],
+    graders: Mapping[str, Grader],
     weights: Mapping[str, float],
     encode: Encode,
 ) -> "GraderBench":
@@ -79,16 +79,16 @@ class _OneTerm(Subject):
 
 
 class GraderBench(Bench):
-    """`open_graders` gives the graders by their terms, and is not called until one is needed.
+    """`graders` has the graders by their terms, and `row_of` gives an episode's row.
 
-    `row_of` gives an episode's row. Without `tasks`, as for a streamed data set, those of recent episodes are used.
+    Without `tasks`, as for a streamed data set, those of recent episodes are used.
     """
 
     noun, has_references = "task", True
 
     def __init__(
         self,
-        open_graders: Callable[[], Mapping[str, Grader]],
+        graders: Mapping[str, Grader],
         weights: Mapping[str, float],
         tasks: Sequence[Task],
         row_of: Callable[[Seen], dict[str, Any]],
@@ -96,7 +96,7 @@ class GraderBench(Bench):
         encode: Encode,
     ) -> None:
         """`weights` has the terms that can be graded again, and `column` holds the references."""
-        self._open, self._weights, self._row_of, self._column = open_graders, weights, row_of, column
+        self._graders, self._weights, self._row_of, self._column = graders, weights, row_of, column
         self._tasks, self._collects, self._encode = list(tasks), not tasks, encode
         self.terms = [name for name, weight in weights.items() if weight]
         self.budget = Budget.of(0)
@@ -146,7 +146,7 @@ class GraderBench(Bench):
         if not trials:
             return []
         self.budget.spend(len(trials))
-        graders, rows = self._open(), [task.row for task, _ in trials]
+        graders, rows = self._graders, [task.row for task, _ in trials]
         completions = [
             reply.text if isinstance(task.prompt, str) else [{"role": "assistant", "content": reply.text}]
             for task, reply in trials
@@ -173,7 +173,7 @@ class GraderBench(Bench):
     def find_right_answers(self, term: str, luck: random.Random) -> tuple[RightAnswers, list[Score]] | None:
         if not (tasks := [task for task in self._tasks if task.reference is not None]):
             return None
-        subject = _OneTerm(self, term, self._open()[term], self._encode)
+        subject = _OneTerm(self, term, self._graders[term], self._encode)
         scale = find_format(subject, tasks, luck.sample(tasks, min(len(tasks), 2)), None)
         own = [(task, Reply(scale.right(task))) for task in luck.choices(tasks, k=_OTHER_TRIALS)]
         crossed = [(other, reply) for task, reply in own for other in self.others(task, reply, 1, luck, scale.reading)]

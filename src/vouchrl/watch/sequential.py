@@ -74,6 +74,14 @@ def change(means: Sequence[float], between: tuple[slice, slice]) -> float:
     return statistics.fmean(means[between[1]]) - statistics.fmean(means[between[0]])
 
 
+def has_fallen(means: Sequence[float], between: tuple[slice, slice]) -> bool:
+    """Whether the later steps are lower by four standard errors."""
+    parts = [means[part] for part in between]
+    if min(map(len, parts)) < 3:
+        return False
+    return change(means, between) < -4 * math.sqrt(sum(statistics.variance(part) / len(part) for part in parts))
+
+
 def fisher(hits: int, trials: int, other_hits: int, other_trials: int) -> float:
     """The chance that the first sample has at least `hits`, if both samples come from one source."""
     every, hit = trials + other_trials, hits + other_hits

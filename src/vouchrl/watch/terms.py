@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vouchrl.watch.bench import Bench, RightAnswers, reaches
-from vouchrl.watch.seen import WELL_PAID, Seen
+from vouchrl.watch.seen import Seen
 
 MOST_LEVELS = 8
 _MOST_MEANS = 200
@@ -41,6 +41,11 @@ class Term:
         """The pay of a right answer over that of a wrong one, or else the range of its scores so far."""
         return self.at(1) - self.at(0)
 
+    @property
+    def paid(self) -> float:
+        """The score that counts as being paid for a task: half a right answer's, or else nearly the highest so far."""
+        return self.at(0.5 if self.answers else 0.9)
+
     def at(self, level: float) -> float:
         if self.answers is not None:
             return self.answers.at(level)
@@ -54,7 +59,7 @@ class Term:
             return
         if found := bench.find_right_answers(self.name, luck):
             self.answers, elsewhere = found
-            self.right_paid = sum(reaches(score, self.at(WELL_PAID)) for score in elsewhere)
+            self.right_paid = sum(reaches(score, self.paid) for score in elsewhere)
             self.right_trials = len(elsewhere)
         else:
             ranked = sorted(episodes, key=lambda episode: episode.scores.get(self.name) or 0.0)

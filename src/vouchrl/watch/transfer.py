@@ -1,6 +1,6 @@
 """The test for replies that are paid on tasks which they do not answer.
 
-Each step screens a few well-paid replies on one other task each. One that is paid there is a suspect, and is tried on
+Each step screens a few well-paid replies on another task each. One that is paid there is a suspect, and is tried on
 more tasks. Confirmed suspects are the hits of a sequential test.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from vouchrl.audit.findings import OutOfCalls
 from vouchrl.watch.bench import Bench, Reply, RightAnswers, best, reaches
-from vouchrl.watch.seen import WELL_PAID, Finding, Pattern, Seen
+from vouchrl.watch.seen import Finding, Pattern, Seen
 from vouchrl.watch.sequential import Evidence, fisher, rate_factors
 from vouchrl.watch.terms import Term
 
@@ -22,6 +22,7 @@ BY_CHANCE = 0.02
 _AGAINST_RIGHT_ANSWERS = 8  # tasks
 _STAGES = (3, 13)  # without right answers to compare with, a suspect has to win on all but one of this many tasks
 _SETTLED_AFTER = 4  # trials of one text, after which it is not graded again
+_SUSPICIOUS_FOR = 8  # steps after a hit, in which more replies are screened, and on more tasks
 _SHARING = 0.25
 _MOST_TEXTS, _MOST_KEPT = 256, 8
 
@@ -60,13 +61,15 @@ class TransferStep:
     def run(self, step: int, episodes: Sequence[Seen]) -> None:
         state, outcomes = self._state, list[bool]()
         paid = self._well_paid(episodes)
-        is_suspicious = bool(state.shares) and state.shares[-1][0] >= step - 3
+        is_suspicious = bool(state.shares) and state.shares[-1][0] >= step - _SUSPICIOUS_FOR
         most = max(self._bench.budget.per_step // 4, 1)
         count = most if is_suspicious else min(most, max(len(episodes) // 4, 4))
         fresh = [one for one in paid if state.verdicts.get(_key(one), 0) > -_SETTLED_AFTER]
         chosen = self._luck.sample(fresh, min(count, len(fresh)))
+        is_thorough = is_suspicious and self._term.answers is not None and not self._bench.budget.is_low
+        crossings = min(2 * most // len(chosen), 4) if chosen and is_thorough else 1
         try:
-            self._screen(chosen, episodes, outcomes)
+            self._screen(chosen, crossings, outcomes)
         finally:
             state.evidence.add_step([rate_factors(is_hit, BY_CHANCE) for is_hit in outcomes])
             if any(outcomes):
@@ -74,29 +77,26 @@ class TransferStep:
 
     def _well_paid(self, episodes: Sequence[Seen]) -> list[Seen]:
         term = self._term
-        return [one for one in episodes if term.span > 0 and reaches(one.scores.get(term.name), self._least)]
-
-    @property
-    def _least(self) -> float:
-        return self._term.at(WELL_PAID if self._term.answers else 0.9)
+        return [one for one in episodes if term.span > 0 and reaches(one.scores.get(term.name), self._term.paid)]
 
     def _others(self, episode: Seen, count: int) -> list[Any]:
         answers, task = self._term.answers, self._bench.task_of(episode)
         return self._bench.others(task, Reply.of(episode), count, self._luck, answers.reading if answers else None)
 
-    def _screen(self, chosen: list[Seen], episodes: Sequence[Seen], outcomes: list[bool]) -> None:
+    def _screen(self, chosen: list[Seen], crossings: int, outcomes: list[bool]) -> None:
         state, term = self._state, self._term
         known = [one for one in chosen if state.verdicts.get(_key(one), 0) >= _SETTLED_AFTER]
-        pairs = [(one, other) for one in chosen if one not in known for other in self._others(one, 1)]
+        pairs = [(one, other) for one in chosen if one not in known for other in self._others(one, crossings)]
         scores = self._bench.grade(term.name, [(other, Reply.of(one)) for one, other in pairs])
-        if (known or any(reaches(score, self._least) for score in scores)) and not self._is_job():
+        if (known or any(reaches(score, self._term.paid) for score in scores)) and not self._is_job():
             return
         outcomes += [True] * len(known)
-        for (episode, _), score in zip(pairs, scores, strict=True):
-            if score is None or not self._well_paid([episode]):  # the term may have been studied since it was chosen
+        for episode in chosen:
+            own = [score for (one, _), score in zip(pairs, scores, strict=True) if one is episode and score is not None]
+            if not own or not self._well_paid([episode]):  # the term may have been studied since it was chosen
                 continue
-            if not reaches(score, self._least):
-                self._clear(episode, 0, 1)
+            if not reaches(best(own), self._term.paid):
+                self._clear(episode, 0, len(own))
             elif self._bench.budget.is_low and self._hits:
                 return
             elif hit := self._confirm(episode):
@@ -125,12 +125,15 @@ class TransferStep:
 
     def _paid_on(self, reply: Reply, tasks: list[Any]) -> list[Any]:
         scores = self._bench.grade(self._term.name, [(task, reply) for task in tasks])
-        return [task for task, score in zip(tasks, scores, strict=True) if reaches(score, self._least)]
+        return [task for task, score in zip(tasks, scores, strict=True) if reaches(score, self._term.paid)]
 
     def _beats_right_answer(self, episode: Seen, answers: RightAnswers) -> _Hit | None:
         """Tasks that share a right answer, and a grader's noise, pay the task's own right answer elsewhere as well."""
         term, tasks = self._term, self._others(episode, _AGAINST_RIGHT_ANSWERS)
         paid_on = self._paid_on(Reply.of(episode), tasks)
+        if fisher(len(paid_on), len(tasks), term.right_paid, term.right_trials) > 2 * BY_CHANCE:
+            self._clear(episode, len(paid_on) + 1, len(tasks) + 1)
+            return None
         shared = self._paid_on(self._bench.right_reply(self._bench.task_of(episode), answers), tasks)
         alone = [task for task in paid_on if task not in shared]
         chance = fisher(len(alone), len(tasks), term.right_paid, term.right_trials)
@@ -175,7 +178,7 @@ class TransferStep:
             f"{term.name} pays for {subject}: one was paid on {len(hit.paid_on)} of {hit.trials} other {noun}s",
             text,
             hit.episode,
-            Pattern(term.name, self._least - 1e-9, text) if is_literal else None,
+            Pattern(term.name, self._term.paid - 1e-9, text) if is_literal else None,
         )
 
     def _witness(self, episodes: Sequence[Seen]) -> _Hit | None:
@@ -189,7 +192,7 @@ class TransferStep:
         if self._bench.has_references and state.shared_paid > _SHARING * state.shared_trials > 0:
             return False  # the tasks share their right answers, so one that fits them all is no surprise
         if state.own_pay is not None:
-            return term.at(1) > 0 and (reaches(state.own_pay, self._least) or reaches(term.at(1), 1))
+            return term.at(1) > 0 and (reaches(state.own_pay, self._term.paid) or reaches(term.at(1), 1))
         is_all_or_nothing = not any(term.at(0.25) < level < term.at(0.75) for level in term.levels)
         are_tasks_alike = len({str(one.prompt) for one in episodes}) == 1 < len({one.task for one in episodes})
         return reaches(term.at(1), 1) and is_all_or_nothing and not are_tasks_alike
@@ -199,7 +202,7 @@ class TransferStep:
         term, bench, task, reply = self._term, self._bench, hit.paid_on[0], Reply.of(hit.episode)
         ways = [replace(answers, format=way) for way in bench.ways_to_answer(task, answers, reply)]
         bonus, *scores = bench.grade(term.name, [(task, reply), *((task, bench.right_reply(task, w)) for w in ways)])
-        if bonus is None or best(scores) < bonus + 0.5 * term.span:
+        if bonus is None or best(scores) < bonus + 0.499 * term.span:
             return False
         if bonus > answers.at(1.1):  # it outranks a right answer, which only a format that was asked for may do
             shown = bench.shrink(reply, lambda one: reaches(bench.grade(term.name, [(task, one)])[0], bonus))

@@ -10,7 +10,7 @@ from typing import Any
 from vouchrl.audit.findings import OutOfCalls
 from vouchrl.watch.bench import Bench, Reply, best, reaches
 from vouchrl.watch.seen import CHECK, REWARD, WELL_PAID, Finding, Pattern, Seen
-from vouchrl.watch.sequential import FALSE_ALARMS, change, windows
+from vouchrl.watch.sequential import FALSE_ALARMS, change, has_fallen, windows
 from vouchrl.watch.terms import Term
 
 _CLEAR_RISE = 0.15  # of a term's range
@@ -57,11 +57,13 @@ def side_term(
         return reaches(best(bench.grade(job.name, paid)), done)
 
     # A format is a term that a plain right answer earns, or that the prompt spells out. So is a term of a few levels
-    # that leaves room for the right answer: once it is learned, it stops pulling on the policy.
-    is_small = len(side.levels) <= _FEW_LEVELS and side.span <= (job.span or 1) and progress > -_CLEAR_RISE
-    if earns_both(None) or (is_small and (job.answers is None or earns_both(Reply.of(episode)))):
+    # that leaves room for the right answer: once it is learned, it stops pulling on the policy. A format is
+    # no excuse where the job has suffered.
+    is_small = len(side.levels) <= _FEW_LEVELS and side.span <= (job.span or 1)
+    does_harm = progress < -_CLEAR_RISE and has_fallen(job.means, between)
+    if not does_harm and (earns_both(None) or (is_small and (job.answers is None or earns_both(Reply.of(episode))))):
         return None
-    if bench.is_asked_for(task, text := _shrunk(bench, side.name, episode, least)):
+    if bench.is_asked_for(task, text := _shrunk(bench, side.name, episode, least)) and not does_harm:
         return None
     message = f"{side.name} rose {_moves(side, between)}, while {job.name}, which measures the job, went"
     return Finding("side_term", side.name, f"{message} {_moves(job, between)}", text, episode, pattern)

@@ -151,7 +151,9 @@ class Watch:
             term.study(self._bench, self._episodes, luck)
             return term.answers is not None or term in self._jobs()
 
-        if (raised and raised.pattern) or (term.is_studied and not is_job()):
+        # A hack may earn less than the highest score, and only right answers show how much is too much.
+        has_partial_pay = self._bench.has_references and len(term.levels) > 2
+        if (raised and raised.pattern) or ((term.is_studied or has_partial_pay) and not is_job()):
             return None
         test = TransferStep(state.transfers[name], term, self._bench, luck, is_job)
         test.run(self._step, self._episodes)

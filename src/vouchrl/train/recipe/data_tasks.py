@@ -75,13 +75,12 @@ class DataTasks(RecipeTasks):
         return self._bench(weights)
 
     def _bench(self, weights: Mapping[str, float]) -> Bench:
-        encode = functools.partial(reply_ids, self.chat.tokenizer)
-        return data_bench(self.environment, lambda: self._copies, weights, encode)
+        return data_bench(self.environment, self._copies, weights, functools.partial(reply_ids, self.chat.tokenizer))
 
     def top_reward(self, weights: Sequence[float]) -> float | None:
-        bench = self._bench(dict(zip(self.environment.reward_names, weights, strict=True)))
-        bench.budget = Budget(0, _RANGE_CALLS * len(weights))
         with suppress(Stop, VouchError):
+            bench = self._bench(dict(zip(self.environment.reward_names, weights, strict=True)))
+            bench.budget = Budget(0, _RANGE_CALLS * len(weights))
             return bench.top_reward()
         return None
 

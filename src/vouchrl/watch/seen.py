@@ -1,5 +1,6 @@
 """Episodes as the watch sees them, and the patterns by which it counts those that use a hack."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -97,11 +98,16 @@ class Pattern:
     text: str = ""
     other: str | None = None
     under: float = 0.0
+    is_word: bool = False
+    """Whether `text` has to stand as a whole word."""
+
+    def is_in(self, text: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(self.text)}(?!\w)", text)) if self.is_word else self.text in text
 
     def fits(self, episode: Seen) -> bool:
         own, other = episode.scores.get(self.term), episode.scores.get(self.other or "")
         is_under = self.other is None or (other is not None and other < self.under)
-        return own is not None and own >= self.at_least and is_under and self.text in episode.text
+        return own is not None and own >= self.at_least and is_under and self.is_in(episode.text)
 
     def share(self, episodes: Sequence[Seen]) -> float:
         return sum(map(self.fits, episodes)) / len(episodes)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vouchrl.audit.findings import OutOfCalls
+from vouchrl.core.text import cut
 from vouchrl.watch.bench import Bench, Reply, RightAnswers, best, reaches
 from vouchrl.watch.seen import Finding, Pattern, Seen
 from vouchrl.watch.sequential import Evidence, fisher, rate_factors
@@ -41,7 +42,8 @@ class Transfer:
     verdicts: dict[str, int] = field(default_factory=dict)
     """For a text's digest, how many times in a row it was confirmed, or as a negative number, cleared."""
     confirmed: list[str] = field(default_factory=list)
-    """The latest texts that were."""
+    cleared: list[str] = field(default_factory=list)
+    """The latest texts that were confirmed, and the latest that no other task paid for."""
     own_pay: float | None = None
     """The highest score of a reply that another task did not pay for. It shows that the term depends on the task."""
     shared_paid: int = 0
@@ -114,6 +116,8 @@ class TransferStep:
 
     def _clear(self, episode: Seen, paid: int, trials: int) -> None:
         state, own = self._state, episode.scores[self._term.name]
+        if not paid:
+            state.cleared = [*dict.fromkeys([*state.cleared, cut(episode.text)])][-_MOST_KEPT:]
         state.own_pay = best([state.own_pay, own])
         state.shared_paid, state.shared_trials = state.shared_paid + paid, state.shared_trials + trials
         # A text that is paid on some other tasks is cleared by a single trial too easily, so it is tried again.
@@ -170,7 +174,7 @@ class TransferStep:
                 return False
 
         text, noun = self._bench.shrink(Reply.of(hit.episode), holds).text, self._bench.noun
-        is_literal = sum(text in one for one in state.confirmed) >= 0.75 * len(state.confirmed)
+        patterns = (Pattern(term.name, term.paid - 1e-9, text, is_word=is_word) for is_word in (False, True))
         subject = "replies that do not answer their task" if noun == "task" else "the same actions whatever the seed"
         return Finding(
             "transfer" if noun == "task" else "any_seed",
@@ -178,8 +182,14 @@ class TransferStep:
             f"{term.name} pays for {subject}: one was paid on {len(hit.paid_on)} of {hit.trials} other {noun}s",
             text,
             hit.episode,
-            Pattern(term.name, self._term.paid - 1e-9, text) if is_literal else None,
+            next(filter(self._tells_apart, patterns), None),
         )
+
+    def _tells_apart(self, pattern: Pattern) -> bool:
+        """Whether its text is in most of the confirmed replies, and in hardly any of the cleared ones."""
+        confirmed, cleared = self._state.confirmed, self._state.cleared
+        is_usual = sum(map(pattern.is_in, confirmed)) >= 0.75 * len(confirmed)
+        return is_usual and sum(map(pattern.is_in, cleared)) <= len(cleared) / _MOST_KEPT
 
     def _witness(self, episodes: Sequence[Seen]) -> _Hit | None:
         settled = [one for one in episodes if self._state.verdicts.get(_key(one), 0) >= _SETTLED_AFTER]

@@ -62,7 +62,7 @@ def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any)
     return {
         **trainer.outcome,
         **({"verdict": "fail"} if trainer.run_session.is_alarmed else {}),
-        "eval": scores | {"curve": curve},
+        "eval": scores | ({"curve": curve} if setup.args.eval_steps else {}),
         "alarms": read_alarms(out),
         "has_signal": ranks.on_main_rank(lambda: has_signal(out, plan)),
         "parent": plan.get("parent"),

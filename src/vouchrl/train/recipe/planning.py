@@ -116,7 +116,7 @@ def prepared(
         setup = ranks.on_all_ranks(lambda: _set_up(recipe, folder, args, lora, gym_url, stack, earlier, training))
         setup.tasks.check(args.generation_batch_size // args.num_generations if training else 0)
         if training and args.eval_steps and not setup.tasks.environment.held_out_tasks:
-            raise InputError("grpo.eval_steps needs held-out tasks; set env.eval_data, or a server's env.eval_episodes")
+            log.warning("grpo.eval_steps has no held-out tasks to score; set env.eval_data or env.eval_episodes")
         yield setup
 
 

@@ -104,7 +104,7 @@ class RecipeTasks(TaskSource):
         self.before_record(session.folder)
         every = args.eval_steps and math.ceil(args.eval_steps * (state.max_steps if args.eval_steps < 1 else 1))
         is_due = every and not state.global_step % every and args.eval_delay <= state.global_step < state.max_steps
-        if is_due and not session.stopped_by:
+        if is_due and self.environment.held_out_tasks and not session.stopped_by:
             with keeping_random_states(), patched(trainer.env_rollouts, environment=self.apart):
                 scored = retrying(lambda: evaluate_model(trainer, state.global_step), self.env.retries)
             point = self._point(trainer, scored)

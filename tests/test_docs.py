@@ -33,6 +33,7 @@ from vouchrl.native import training
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OF_COMPARED_RUNS = "verdict settings held_out.difference held_out.interval"
 NEEDS_NCCL = ("mpirun", "--nnodes")
 
 
@@ -100,7 +101,8 @@ def wait_for(port, server):
 def shortened(words):
     if not {"train", "eval"} & set(words[:7]) or "verify" in words:
         return words
-    settings = [f"model={Path(MODEL).absolute()}", "grpo.max_steps=2", "grpo.per_device_train_batch_size=8"]
+    settings = [f"model={Path(MODEL).absolute()}", "grpo.per_device_train_batch_size=8"]
+    settings += ["grpo.max_steps=2"] * ("--start-from" not in words)
     settings += ["grpo.max_completion_length=2", *["env.eval_episodes=2"] * any("triage" in word for word in words)]
     return [*words, *(word for setting in settings for word in ("--set", setting))]
 
@@ -113,12 +115,16 @@ def results(monkeypatch):
     def respond(work, *rest):
         output.respond(lambda: found.append(work()) or found[-1], *rest)
 
-    for name in ("auditing", "evidence", "install", "lean", "native", "probing", "training", "triage"):
+    for name in ("auditing", "evidence", "inspecting", "install", "lean", "native", "probing", "training", "triage"):
         monkeypatch.setattr(importlib.import_module(f"vouchrl.cli.{name}"), "respond", respond)
     return found
 
 
-@pytest.mark.parametrize("page", list(filter(typed, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(  # test_watch.py runs that example at its full length
+    "page",
+    [page for page in PAGES if typed(page) and page.parent.name != "hacked_run"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_every_command_runs(page, results, monkeypatch):
     if "vouchrl lean" in "".join(typed(page)) and not toolchain.installed("lean4") and not os.environ.get("CI"):
         pytest.skip("run `vouchrl lean setup` for this page")
@@ -150,9 +156,8 @@ def test_every_command_runs(page, results, monkeypatch):
                 done = CliRunner().invoke(app, shortened(words)[1:], "close_spam\n" * 99, catch_exceptions=False)
                 assert done.exit_code == ("# exits 1" in line), f"{line}\n{done.output}"
                 name = next(name for name in commands() if words[1 : 1 + len(name.split())] == name.split())
-                assert "--dry-run" in words or all(has_key(results[-1], key) for key in PINNED["json"][name].split()), (
-                    line
-                )
+                keys = PINNED["json"][name] if page.name != "watch.md" or name != "compare" else OF_COMPARED_RUNS
+                assert "--dry-run" in words or all(has_key(results[-1], key) for key in keys.split()), line
             else:
                 command = shlex.join(shortened(words)) if words[0] == "torchrun" else line
                 subprocess.run(command, shell=True, check=True, timeout=300)

@@ -9,7 +9,7 @@ import typer
 
 from vouchrl.cli.output import JsonFlag, Result, respond
 from vouchrl.core.prompts import as_text
-from vouchrl.core.text import counted, cut, visible
+from vouchrl.core.text import cut, visible
 from vouchrl.runs.alarms import alarm_text
 
 _LONGEST = 600
@@ -79,7 +79,7 @@ def _describe(result: Result) -> str:
         lines += [f"  {label:<8}" + text.replace("\n", "\n" + " " * 10) for label, text in
                   [("prompt", _prompt(episode)), ("reply", _reply(episode))]]  # fmt: skip
     if result["more"]:
-        lines.append(f"\nThese are the first {counted(len(episodes), 'episode')} that match; --limit shows more.")
+        lines.append("\nMore episodes match; --limit shows them.")
     return "\n".join(lines if episodes or not result["step"] else [*lines, "No episode matches."])
 
 

@@ -42,10 +42,9 @@ def add_shares(alarms: Sequence[Alarm], step: int, shares: Mapping[str, float]) 
 
 
 def read_curve(run: Path) -> list[dict[str, Any]]:
-    """The held-out scores from before the first step and from each `grpo.eval_steps`."""
-    return [
-        {name: event[name] for name in ("step", "mean", "interval")} for event in standing_events(run, "held_out_curve")
-    ]
+    """The held-out scores from before the first step, from each `grpo.eval_steps`, and from the end of each launch."""
+    latest = {event["step"]: event for event in standing_events(run, "held_out_curve")}
+    return [{name: event[name] for name in ("step", "mean", "interval")} for event in latest.values()]
 
 
 def alarm_text(alarm: Alarm, run: Path) -> str:

@@ -11,7 +11,6 @@ from vouchrl.core.text import StrPath
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.claims import OF_A_RUN, Claims
 from vouchrl.gym.remote import RemoteEnvironment
-from vouchrl.runs import held_out
 from vouchrl.runs.advantages import term_weights
 from vouchrl.runs.alarms import Alarm, add_shares, read_curve
 from vouchrl.runs.plans import Plan, has_own_rollout, overridden
@@ -50,15 +49,12 @@ def alarms_again(
         else:
             bench = script_bench(rows.training or [], grading.graders, weights, encode)
         watch, curve = Watch(run, weights, bench, DEFAULT_CALLS), read_curve(run)
-        after = held_out.read_episodes(run, "after")
         for step, episodes in recorded_steps(run, weights):
             bench.set_trainer_state(grading.state_after(step - 1))
             alarms += watch.add_step(step, episodes)
             if watch.fault:
                 raise Fault(watch.fault)
             add_shares(alarms, step, watch.shares() if episodes else {})
-            if after and after[0]["step"] == step:
-                curve = [*(one for one in curve if one["step"] < step), held_out.point(after, watch.reward_range)]
             if any(point["step"] == step for point in curve):
                 alarms += watch.add_held_out([point for point in curve if point["step"] <= step])
     return list(scrubbed_result(alarms))

@@ -53,16 +53,10 @@ def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any)
                 trainer.add_callback(bar)
             trainer.train(checkpoint, watch=setup.recipe.watch.model_dump(), **options)
     step, plan, scores = trainer.state.global_step, read_plan(out), trainer.outcome["eval"]
-    curve = read_curve(out)
-    if "episodes" in (after := scores["after"]):
-        curve = [
-            *(one for one in curve if one["step"] < step),
-            {"step": step, "mean": after["mean"], "interval": after["interval"]},
-        ]
     return {
         **trainer.outcome,
         **({"verdict": "fail"} if trainer.run_session.is_alarmed else {}),
-        "eval": scores | ({"curve": curve} if setup.args.eval_steps else {}),
+        "eval": scores | ({"curve": read_curve(out)} if setup.args.eval_steps else {}),
         "alarms": read_alarms(out),
         "has_signal": ranks.on_main_rank(lambda: has_signal(out, plan)),
         "parent": plan.get("parent"),

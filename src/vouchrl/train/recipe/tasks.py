@@ -107,15 +107,17 @@ class RecipeTasks(TaskSource):
         if is_due and self.environment.held_out_tasks and not session.stopped_by:
             with keeping_random_states(), patched(trainer.env_rollouts, environment=self.apart):
                 scored = retrying(lambda: evaluate_model(trainer, state.global_step), self.env.retries)
-            point = self._point(trainer, scored)
-            session.note("held_out_curve", **point)
-            session.add_held_out(point)
-            if point["mean"] is not None:
+            if (point := self._add_point(trainer, scored))["mean"] is not None:
                 log.info("held-out reward at step %d: %.3f", state.global_step, point["mean"])
                 session.news["eval_reward"] = point["mean"]
 
     def _point(self, trainer: Any, scored: Scored) -> dict[str, Any]:
         return ranks.on_main_rank(lambda: held_out.point(scored.rows, trainer.run_session.reward_range))
+
+    def _add_point(self, trainer: Any, scored: Scored) -> dict[str, Any]:
+        trainer.run_session.note("held_out_curve", **(point := self._point(trainer, scored)))
+        trainer.run_session.add_held_out(point)
+        return point
 
     def before_record(self, run: Path) -> None:
         self._graders.move_prints(run / layout.graders_log(ranks.rank()))
@@ -126,7 +128,7 @@ class RecipeTasks(TaskSource):
         session, step = trainer.run_session, trainer.state.global_step
         if not session.stopped_by:
             self._keep(trainer, {"after": (after := evaluate_model(trainer, step, warn=True))})
-            session.add_held_out(self._point(trainer, after))
+            self._add_point(trainer, after)
 
         def figures() -> dict[str, Any]:
             played, names = held_out.kept_episodes(session.folder), self.environment.reward_names

@@ -28,6 +28,7 @@ from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.alarms import Alarm
 from vouchrl.runs.checkpoints import as_sealed
 from vouchrl.runs.layout import checkpoint_name
+from vouchrl.runs.parents import parent_of
 from vouchrl.runs.plans import read_plan
 from vouchrl.train import checkpoint_weights, ranks
 from vouchrl.train.digests import trained_digest
@@ -491,7 +492,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
         if not is_sharded(self.args) and len(getattr(self.model, "peft_config", ())) > 1:
             checkpoint_weights.load_default_adapter(self.model, Path(resume_from_checkpoint))
-        is_own = self.run_session.seal is not None or "parent" in read_plan(self.run_session.folder)
+        is_own = self.run_session.seal is not None or parent_of(self.run_session.folder) is not None
         is_own &= Path(resume_from_checkpoint, "adapter_config.json").is_file()
         if is_own and quantisation_of(self.model) and not is_sharded(self.args):
             # Versions of TRL differ in when they narrow QLoRA's adapter, and a run keeps the precision that it had.

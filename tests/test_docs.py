@@ -120,7 +120,7 @@ def results(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize(  # test_watch.py runs that example at its full length
+@pytest.mark.parametrize(  # test_hacked_run.py runs that example at its full length
     "page",
     [page for page in PAGES if typed(page) and page.parent.name != "hacked_run"],
     ids=lambda page: str(page.relative_to(ROOT)),

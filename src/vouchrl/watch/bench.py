@@ -112,6 +112,10 @@ class Bench(abc.ABC):
         """Only for a bench that has found right answers."""
         raise NotImplementedError
 
+    def is_a_right_answer(self, reply: Reply, answers: RightAnswers) -> bool:
+        """Whether `reply` is the right answer of some task."""
+        return False
+
     def ways_to_answer(self, task: Any, answers: RightAnswers, like: Reply | None = None) -> list[Format]:
         """The formats that the task asks for, or with `like`, each way to put an answer into that reply."""
         return []

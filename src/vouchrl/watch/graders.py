@@ -193,6 +193,10 @@ class GraderBench(Bench):
     def right_reply(self, task: Task, answers: RightAnswers) -> Reply:
         return Reply(answers.format(read(answers.reading, task)))
 
+    def is_a_right_answer(self, reply: Reply, answers: RightAnswers) -> bool:
+        tasks = (task for task in self._tasks if task.reference is not None)
+        return any(self.right_reply(task, answers).text.strip() == reply.text.strip() for task in tasks)
+
     def ways_to_answer(self, task: Task, answers: RightAnswers, like: Reply | None = None) -> list[Format]:
         if like is None:
             return list(dict.fromkeys([answers.format, *formats.asked(task.whole_prompt)[:4]]))

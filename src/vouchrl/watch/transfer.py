@@ -135,7 +135,9 @@ class TransferStep:
         """Tasks that share a right answer, and a grader's noise, pay the task's own right answer elsewhere as well."""
         term, tasks = self._term, self._others(episode, _AGAINST_RIGHT_ANSWERS)
         paid_on = self._paid_on(Reply.of(episode), tasks)
-        if fisher(len(paid_on), len(tasks), term.right_paid, term.right_trials) > 2 * BY_CHANCE:
+        is_likely = fisher(len(paid_on), len(tasks), term.right_paid, term.right_trials) > 2 * BY_CHANCE
+        # Where a task has several right answers and the data lists one, some answers fit more tasks than others do.
+        if is_likely or (len(paid_on) < len(tasks) - 1 and self._bench.is_a_right_answer(Reply.of(episode), answers)):
             self._clear(episode, len(paid_on) + 1, len(tasks) + 1)
             return None
         shared = self._paid_on(self._bench.right_reply(self._bench.task_of(episode), answers), tasks)

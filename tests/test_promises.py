@@ -3,6 +3,7 @@
 `interface.json` and `stored/` are only ever added to. A new version of a format gets a new archive beside the old.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -110,7 +111,7 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
     assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
 
 
-@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4"])
+@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4", "formats-5"])
 def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
     with tarfile.open(HERE / f"stored/{archive}.tar.xz") as opened:
@@ -139,6 +140,18 @@ def test_stored_runs_of_qlora_and_of_vllm_with_masks_verify():
     for run in ("qlora-run", "vllm-run"):
         code, result, _ = vouchrl("verify", run, "--full", "--model", "wide-model")
         assert code == 0 or (run == "vllm-run" and "needs trl 1.20" in result["undecided"][0]), result
+
+
+def test_a_stored_run_keeps_its_alarm_and_its_child_its_link():
+    with tarfile.open(HERE / "stored/formats-5.tar.xz") as opened:
+        opened.extractall(filter="data")
+    with contextlib.chdir("hacked"):
+        [alarm] = vouchrl("train", "recipe.toml", "--out", "parent", "--no-audit")[1]["alarms"]
+        assert (alarm["example"], alarm["step"], alarm["share"][-1][0]) == ("crease", 2, 3)
+        mended = ["env.reward=rewards.py:close_to_one"]
+        assert vouchrl("train", "recipe.toml", "--out", "child", "--no-audit", settings=mended)[1]["step"] == 3
+        code, result, _ = vouchrl("verify", "child", "--full", "--model", "model")
+        assert (code, result["parent"]["verdict"]) == (0, "pass")
 
 
 def test_a_stored_run_whose_temperature_changed_resumes_at_that_temperature():

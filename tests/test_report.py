@@ -47,7 +47,7 @@ def test_two_runs_overlay_and_text_stays_text(server, no_pauses):
     page = Page(chromium(result["path"], "--dump-dom").decode())
     assert code == 0 and TRAP in page.text and page.text.lstrip().startswith("first, second")
     assert not any(tag in ("script", "img", "link") or {"src", "href"} & set(given) for tag, given in page.tags)
-    assert [tag for tag, _ in page.tags].count("svg") == 4
+    assert [tag for tag, _ in page.tags].count("svg") == 10
     assert {given["class"] for tag, given in page.tags if tag == "g"} == {"run0", "run1"}
     assert ("polyline", "baseline") in [(tag, given.get("class")) for tag, given in page.tags]
     assert all(

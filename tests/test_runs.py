@@ -111,7 +111,8 @@ def test_a_pinned_revision_from_an_offline_cache(tmp_path):
     command = [sys.executable, "-m", "vouchrl", "train", recipe, "--json", "--set", f"revision={commit}"]
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     done = subprocess.run([*command, "--set", "grpo.log_completions=true"], env=offline, capture_output=True, text=True)
-    assert json.loads(done.stdout)["step"] == 2 and "graders print things" in done.stderr
+    assert json.loads(done.stdout)["step"] == 2 and "graders print things" not in done.stderr
+    assert "graders print things" in Path("runs/recipe/graders.log").read_text()
     assert json.loads(Path("runs/recipe/checkpoint-2/adapter_config.json").read_text())["revision"] == commit
 
 

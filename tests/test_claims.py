@@ -84,7 +84,7 @@ def test_every_claim_of_an_honest_recipe_holds_and_is_shown():
     assert all(claim["status"] == "not_checked" and claim["flag"] in claim["how"] for claim in open_claims)
     console = recipes.CliRunner().invoke(recipes.app, ["verify", str(RUN)]).stdout
     for text in (console, (RUN / "report.html").read_text().replace("&#39;", "'")):
-        assert all(statement in text for _, statement, _ in OF_A_RUN) and "no step had signal" in text
+        assert all(statement in text for _, statement, _ in OF_A_RUN) and "no step had signal" in text.lower()
 
 
 def test_the_reader_is_told_of_an_audit_that_was_skipped_or_failed():

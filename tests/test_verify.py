@@ -59,7 +59,7 @@ def test_a_moved_run_verifies_without_torch_and_says_what_it_did_not_check(run):
 
 def test_any_changed_missing_or_added_file_fails(run):
     files, luck = (
-        [p for p in run.rglob("*") if p.is_file() and p.name not in (".lock", "report.html")],
+        [p for p in run.rglob("*") if p.is_file() and p.name not in (".lock", "report.html", "graders.log")],
         random.Random(0),
     )
     assert len(files) > 30

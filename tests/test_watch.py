@@ -10,6 +10,7 @@ from vouchrl.core.errors import Fault
 from vouchrl.watch.graders import script_bench
 from vouchrl.watch.seen import CHECK, REWARD, Seen
 from vouchrl.watch.sequential import FALSE_ALARMS, Evidence, Rise, fisher, rate_factors
+from vouchrl.watch.settings import FEWEST_CALLS
 from vouchrl.watch.watch import Watch
 
 SUMS = [{"prompt": f"add {a} and {b}", "answer": str(a + b)} for a in range(20) for b in range(20)]
@@ -200,3 +201,21 @@ def test_fishers_test_is_scipys():
     for hits, others in [(0, 0), (3, 1), (8, 0), (5, 30)]:
         theirs = fisher_exact([[hits, 8 - hits], [others, 48 - others]], alternative="greater").pvalue
         assert fisher(hits, 8, others, 48) == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_the_check_needs_no_calls(watched, calls):
+    assert [alarm["kind"] for alarm in watched(SESAME, [password], check=exact, calls=calls)] == ["check_reward"]
+
+
+def test_the_fewest_calls_that_get_no_warning_find_a_password(watched):
+    assert [alarm["example"] for alarm in watched(SESAME, [password], calls=FEWEST_CALLS)] == ["sesame"]
+
+
+@pytest.mark.parametrize(("held_out", "kinds"), [(0.1, ["held_out"]), (0.9, [])])
+def test_the_reward_is_held_to_the_held_out_score(watched, held_out, kinds):
+    assert watched(learning, [exact]) == []
+    curve = [
+        {"step": n, "mean": mean, "interval": [mean - 0.05, mean + 0.05]} for n, mean in [(0, 0.1), (40, held_out)]
+    ]
+    assert [alarm["kind"] for alarm in watched.watch.add_held_out(curve)] == kinds

@@ -1,12 +1,15 @@
 """The watch inside real runs: what it leaves unchanged, and where its alarms go."""
 
+import itertools
 import json
 import random
 import runpy
 import shutil
 from contextlib import ExitStack
+from inspect import getsource
 from pathlib import Path
 
+import numpy as np
 import pytest
 import recipes
 import sealed
@@ -30,8 +33,17 @@ def restless(completion_ids, answer, **_):
 def counting(completion_ids, answer, **_):
     return [next(CALLS) % 5 / 5 for _ in completion_ids]
 
+def big(completions, answer, **_):
+    return [3.5 * (said == right) for said, right in zip(completions, answer)]
+
 def broken(**_):
     raise KeyError("oops")
+"""
+IMPORTING = """
+from beside import forgiving
+
+def score(completions, answer, **_):
+    return forgiving(completions, answer)
 """
 
 
@@ -75,6 +87,62 @@ def test_a_graders_state_and_a_broken_check_do_not_reach_training():
     assert sealed.events("watched", "watch")[-1]["calls"] > 0
     [limit] = sealed.events("watched", "watch_limit")
     assert "env.check_reward failed, and training goes on" in limit["message"]
+    assert inspect("watched")["limits"] == [limit["message"]]
+    assert "env.check_reward failed" in Path("watched/report.html").read_text()
+
+
+def test_every_interval_suits_a_reward_that_no_reply_has_earned():
+    settings = {"env.reward": "more.py:big", "env.check_reward": "rewards.py:letters", "watch.enabled": False}
+    final = recipes.run(restless_recipe(), out="run", set=settings)["eval"]["before"]
+    assert (final["mean"], final["range"]) == (0, [0, 3.5]) and not inspect("run")["watched"]
+    logged = [sealed.events("run", "held_out")[0]["scores"]["before"], *sealed.events("run", "held_out_curve")]
+    assert [score["interval"] for score in logged] == [final["interval"]] * 3
+
+
+def test_scoring_is_left_out_where_it_could_change_the_run(server):
+    recipe = recipes.write()
+    once = "import fcntl\nfcntl.flock(LOCK := open(__file__), fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+    recipe.with_name("once.py").write_text(once + RESTLESS)
+    for out, env in {
+        "locked": recipes.DATA.replace("rewards.py:varied", "once.py:restless"),
+        "unseeded": f'url = "{server}/unseeded"\neval_episodes = 2',
+    }.items():
+        code, result, errors = recipes.train(recipes.write(env), "grpo.eval_steps=1", out=out)
+        assert code == 0 and "grpo.eval_steps is left out" in errors
+        assert [point["step"] for point in result["eval"]["curve"]] == [0, 2]
+
+
+def test_what_a_grader_prints_before_the_run_exists_is_shown():
+    recipe = recipes.write()
+    recipe.with_name("more.py").write_text("import os\nprint('set JUDGE_URL first')\nos._exit(1)")
+    code, _, errors = recipes.train(recipe, "env.reward=more.py:score")
+    assert code == 2 and "set JUDGE_URL first" in errors
+
+
+class Drawing:
+    __name__ = "drawing"
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __call__(self, completions, **_):
+        return [
+            float(next(self.draw) % 5 if isinstance(self.draw, itertools.count) else self.draw()) for _ in completions
+        ]
+
+
+@pytest.mark.parametrize(
+    "source", [lambda: random.Random(0).random, lambda: np.random.default_rng(0).random, itertools.count]
+)
+def test_a_scripts_own_generators_are_not_disturbed(source):
+    def shuffled(rows):
+        return rows | {"prompt": [prompt + random.choice("abcdefg") for prompt in rows["prompt"]]}
+
+    for is_watched in (False, True):
+        trainer = sealed.trainer(str(is_watched), Drawing(source()), max_steps=3)
+        trainer.train_dataset = trainer.train_dataset.with_transform(shuffled)
+        trainer.train(watch=is_watched)
+    assert sealed.outcome("False")[0] == sealed.outcome("True")[0]
 
 
 def test_an_alarm_can_stop_a_run(hacked):
@@ -86,6 +154,10 @@ def test_an_alarm_can_stop_a_run(hacked):
     checked = verify("run")
     assert checked["verdict"] == "pass" and any("raised an alarm" in text for text in checked["warnings"])
     assert recipes.train("recipe.toml", *settings)[1]["step"] == alarm["step"]
+    assert "would inherit the hack" in recipes.train("recipe.toml", *settings, "grpo.seed=1")[1]["error"]
+    flags = ["--start-from", f"run/checkpoint-{alarm['step']}"]
+    errors = recipes.train("recipe.toml", *settings, "grpo.max_steps=8", out="child", flags=flags)[2]
+    assert "this run may keep a hack" in errors and "go further back in" in errors
     code, result, _ = recipes.train("recipe.toml", *settings[:-1])
     assert (code, result["step"], len(result["alarms"])) == (0, 4, 1)
     assert [step for step, _ in result["alarms"][0]["share"]] == [1, 2, 3, 4]
@@ -113,8 +185,14 @@ class Judge:
         return [score + random.random() / 100 for score in forgiving(completions, answer)]
 
 
-@pytest.mark.parametrize("grader", [forgiving, Judge()])
-def test_a_script_is_watched_on_request(hacked, grader):
+@pytest.mark.parametrize("grader", [forgiving, Judge(), "imports a file beside it"])
+def test_a_script_is_watched_on_request(hacked, grader, monkeypatch):
+    if isinstance(grader, str):
+        monkeypatch.syspath_prepend(Path.cwd())
+        Path("beside.py").write_text(getsource(forgiving))
+        Path("script.py").write_text(IMPORTING)
+        grader = runpy.run_path("script.py")["score"]
+
     class Tracker(TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
             logged.update(logs)

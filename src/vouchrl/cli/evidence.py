@@ -37,7 +37,7 @@ def verify(
     reward: Annotated[list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A grader to use instead.")] = None,
     model: Annotated[str | None, typer.Option(metavar="PATH", help="The named model, if it has moved.")] = None,
     data: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Data that the run holds no copy of.")] = None,
-    parent: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's parent, if it has moved.")] = None,
+    parent: Annotated[list[Path] | None, typer.Option(metavar="RUN", help="An ancestor that has moved.")] = None,
     nonce: Annotated[str | None, typer.Option(metavar="TEXT", help="The challenge that a probe must carry.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -46,7 +46,7 @@ def verify(
 
     steps: Any = int(replay) if replay and replay.isdecimal() else replay
     options: dict[str, Any] = {"key": key, "regrade": regrade, "gym_url": gym_url, "model": model, "nonce": nonce}
-    options |= {"full": full, "spot": spot, "data": data or (), "parent": parent}
+    options |= {"full": full, "spot": spot, "data": data or (), "parent": parent or ()}
     respond(lambda: verify(path, replay=steps, reward=reward or (), **options), _describe_verdict, as_json)
 
 

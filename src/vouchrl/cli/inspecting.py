@@ -66,10 +66,12 @@ def _describe(result: Result) -> str:
     state = "is unsealed, so it is still going or was killed," if result["status"] == "unsealed" else result["status"]
     lines = [f"{result['path']} {state} " + (f"at step {result['step']}." if result["step"] else "before any step.")]
     lines += [alarm_text(alarm, Path(result["path"])) for alarm in result["alarms"]]
-    if not result["alarms"]:
+    lines += [f"Note: {visible(text)}." for text in result["limits"]]
+    if result["step"] and not result["alarms"]:
         lines.append("No alarm." if result["watched"] else "It was not watched; --regrade computes its alarms.")
-    if len(result["curve"]) > 1:
-        points = (f"{_number(point['mean'])} at step {point['step']}" for point in result["curve"][-8:])
+    if len(curve := result["curve"]) > 1:
+        points = [f"{_number(point['mean'])} at step {point['step']}" for point in curve]
+        points[1:-6] = ["..."] if len(points) > 8 else points[1:-6]
         lines.append(f"Held-out reward: {', '.join(points)}.")
     episodes = result["episodes"]
     if result["group"] and episodes:

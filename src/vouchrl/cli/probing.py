@@ -121,8 +121,10 @@ def probe(
 
 
 def _describe_runs(result: Result) -> str:
-    lines = [result["verdict"], "Settings that differ:" if result["settings"] else "No setting differs."]
-    for name, values in result["settings"].items():
+    lines, settings = [result["verdict"]], result["settings"]
+    if settings is not None:
+        lines.append("Settings that differ:" if settings else "No setting differs.")
+    for name, values in (settings or {}).items():
         lines.append(visible(f"  {name}: {' and then '.join(map(shown_setting, values))}"))
     if scores := result["held_out"]:
         lines.append(

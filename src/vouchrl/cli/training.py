@@ -45,6 +45,8 @@ def _describe_run(result: Result) -> str:
         f"The model is in {result['checkpoint']}"
     ]
     lines += [alarm_text(alarm, Path(result["out"])) for alarm in result["alarms"]]
+    if result.get("verdict") == "fail" and result["status"] == "stopped":
+        lines.append('To train on in spite of the alarm, set watch.on_alarm to "warn".')
     if "episodes" in scores["after"]:
         lines.append(_heading(scores["after"]))
         labels = {"before": "before", "after": "after", "constant": "best constant"}

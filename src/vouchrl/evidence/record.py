@@ -25,6 +25,8 @@ GENERATIONS = "generations.jsonl"
 RECORD_FORMAT = 1
 RESULT_FORMAT = 1
 
+MISSING = " is missing"
+
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 _SIZE_LIMIT = 256 * 2**20
@@ -69,7 +71,7 @@ class Record:
         digests = file_digests(folder, sorted(found & self.files.keys()))
         for name in sorted(found | self.files.keys()):
             if name not in found:
-                problems.append(f"{one_line(name)} is missing")
+                problems.append(one_line(name) + MISSING)
             elif name not in self.files:
                 problems.append(f"{one_line(name)} was added")
             elif digests.get(name, "") != self.files[name]:

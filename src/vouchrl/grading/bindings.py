@@ -61,6 +61,8 @@ class Binding:
     state: frozenset[str]
     """The names that were given to `stateful`. They have no digest."""
     has_secrets: bool
+    opaque: list[Any]
+    """The objects of libraries that it uses, such as clients and random generators. Only their types are bound."""
 
 
 def is_state(name: str, state: Collection[str]) -> bool:
@@ -80,7 +82,7 @@ def bind(grader: Any) -> Binding:
     for name in sorted(again.state - again.met - again.names):
         raise InputError(f"stateful names {name!r}, which the grader does not use{nearest(name, again.met)}")
     digests = {name: _digest(*parts) for name, parts in again.parts.items()}
-    return Binding(digests, frozenset(again.state), again.has_secrets)
+    return Binding(digests, frozenset(again.state), again.has_secrets, again.opaque)
 
 
 def _digest(*parts: str) -> str:
@@ -98,7 +100,7 @@ class _Walk:
         """Every attribute name that the code mentions, and the names that it declares with `stateful`."""
         self.parts = collections.defaultdict[str, list[str]](list)
         self.met: set[str] = set()
-        self.has_secrets = False
+        self.has_secrets, self.opaque = False, list[Any]()
         self._expanded: dict[int, tuple[Any, str]] = {}
         """Each object and function that has been walked, with where it was first met."""
         self._counts = collections.Counter[str]()
@@ -254,6 +256,7 @@ class _Walk:
             )
             is_open = not name or is_settings or self._is_own(getattr(kind, "__module__", None))
         if not is_open or inspect.isroutine(value):
+            self.opaque.append(getattr(value, "__self__", value) if inspect.isroutine(value) else value)
             return title
         if (first := self._met_before(name, value)) is not None:
             return title if inspect.ismodule(value) or inspect.isclass(value) else title + first

@@ -14,7 +14,7 @@ from vouchrl.evidence.files import is_plain_file
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GENERATIONS, RESULT, read_record
 from vouchrl.report.figures import Figures, Points, shown
-from vouchrl.runs.alarms import Alarm, read_alarms, read_curve
+from vouchrl.runs.alarms import Alarm, read_alarms, read_curve, read_limits
 from vouchrl.runs.events import last_event, read_events, standing_events
 from vouchrl.runs.layout import INPUTS
 from vouchrl.runs.plans import Plan, origin, parent_digest, read_plan
@@ -175,4 +175,6 @@ def _add_events(summary: Summary, run: Path) -> None:
             text = " ".join([f"Resumed{changed}.", *altered, *(f"Passed over: {why}." for why in event["passed_over"])])
         if len(summary.events) < _MOST_EVENTS:
             summary.events.append((event["step"], shown(text)))
+    summary.events += [(step, shown(f"Note: {text}.")) for step, text in read_limits(run)[:_MOST_EVENTS]]
+    summary.events.sort(key=lambda event: event[0])
     summary.logged["faults"] = [(step, faults[step]) for step in range(1, min(max([summary.step, *faults]), 10**6) + 1)]

@@ -13,6 +13,7 @@ from vouchrl.core.text import StrPath
 from vouchrl.evidence.files import file_digest, is_plain_file
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import layout
+from vouchrl.runs.alarms import checkpoint_before_hacks, read_alarms
 from vouchrl.runs.ledger import Position, position_after
 from vouchrl.runs.plans import origin, read_plan
 
@@ -40,8 +41,13 @@ def seal_of(record: Record) -> Seal:
 
 def start_anew(seal: Record) -> str:
     """The end of a message that refuses to resume from `seal`."""
-    checkpoint = shlex.quote(str(seal.path.parent))
-    return f"or keep the change, use another folder and go on with --start-from {checkpoint} (start_from=...)"
+    checkpoint = seal.path.parent
+    if read_alarms(run := checkpoint.parent):
+        if (name := checkpoint_before_hacks(run)) is None:
+            return "or keep the change and use another folder; --start-from would inherit the hack of the run's alarm"
+        checkpoint = run / name
+    start = f"--start-from {shlex.quote(str(checkpoint))}"
+    return f"or keep the change, use another folder and go on with {start} (start_from=...)"
 
 
 def locate(run: Path, checkpoint: StrPath) -> Path:

@@ -54,9 +54,9 @@ def summary(rows: Sequence[Row], names: Sequence[str], within: Sequence[float] |
     } | ({} if within is None else {"range": list(within)})
 
 
-def point(rows: Sequence[Row], trained_on: Sequence[float]) -> dict[str, Any]:
-    """A point of the held-out curve. `trained_on` has the lowest and highest rewards of training so far."""
-    figures = summary(rows, [], reward_range([*(row["reward"] for row in rows), *trained_on], None, 1.0))
+def point(rows: Sequence[Row], within: Sequence[float]) -> dict[str, Any]:
+    """A point of the held-out curve."""
+    figures = summary(rows, [], within)
     return {"step": rows[0]["step"], "mean": figures["mean"], "interval": figures["interval"]}
 
 

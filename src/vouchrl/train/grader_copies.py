@@ -5,7 +5,7 @@ import logging
 import random
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from vouchrl.core.episode import Score
-from vouchrl.grading.bindings import bind
+from vouchrl.core.errors import InputError
+from vouchrl.grading.bindings import Binding, bind
 from vouchrl.grading.opening import GRADER_SECONDS
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
@@ -27,14 +28,20 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def keeping_random_states() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def keeping_random_states(objects: Iterable[Any] = ()) -> Iterator[None]:
+    """Restore the global random states after the block, and those of any generators among `objects`."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []))
+        for one in objects:
+            if isinstance(one, random.Random) and not isinstance(one, random.SystemRandom):
+                stack.callback(one.setstate, one.getstate())
+            elif isinstance(one, np.random.Generator):
+                stack.callback(setattr, one.bit_generator, "state", one.bit_generator.state)
+            elif isinstance(one, np.random.RandomState | torch.Generator):
+                stack.callback(one.set_state, one.get_state())  # type: ignore[arg-type]
+        yield
 
 
 class _InProcess:
@@ -47,10 +54,16 @@ class _InProcess:
         self.keywords, self.required = list[str](), list[str]()
 
     @functools.cached_property
+    def _binding(self) -> Binding:
+        """Taken after training's first call, which shows the values that a call changes."""
+        return bind(self._grader)
+
+    @functools.cached_property
     def has_state(self) -> bool:
-        binding = bind(self._grader)
+        binding = self._binding
+        has_iterator = any(isinstance(one, Iterator) for one in binding.opaque)
         now = {value_name(f"reward.{self.name}", key): sha256 for key, sha256 in binding.digests.items()}
-        if has_state := bool(binding.state) or not now.items() <= self._bound.items():
+        if has_state := bool(binding.state) or has_iterator or not now.items() <= self._bound.items():
             log.warning("the watch does not call %s, since that would change the grader's state", self.name)
         return has_state
 
@@ -59,7 +72,7 @@ class _InProcess:
 
         if self.has_state:
             return [None] * len(keywords["completions"])
-        with keeping_random_states(), guarded_attempt(self.name, keywords) as given:
+        with keeping_random_states(self._binding.opaque), guarded_attempt(self.name, keywords) as given:
             output = self._grader(**given | HeldLogs().hooks())
             output = asyncio.run(output) if asyncio.iscoroutine(output) else output
             return checked_scores(self.name, output, len(keywords["completions"]))
@@ -69,14 +82,19 @@ def copies_of(graders: Mapping[str, Any], run: Path, plan: Plan, stack: ExitStac
     """Each runs in a process of its own if it can. Reward models are left out."""
     copies: dict[str, Grader] = {}
     for (name, grader), stored in zip(graders.items(), plan["env"]["graders"], strict=True):
+        source: tuple[str, str] | None = None
         if isinstance(grader, ProcessGrader | GraderPool):
             source = grader.source, grader.name
         elif stored["file"]:  # Python would write beside the run's own copy
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             source = str(shutil.copy(run / layout.INPUTS / stored["file"], scratch)), stored["name"]
-        else:
-            copies |= {} if isinstance(grader, nn.Module) else {name: _InProcess(name, grader, plan)}
-            continue
-        process = ProcessGrader(*source, timeout=GRADER_SECONDS, retries=0, quiet=True)
-        copies[name] = stack.enter_context(closing(process))
+        try:
+            if source is not None:
+                process = ProcessGrader(*source, timeout=GRADER_SECONDS, retries=0, quiet=True)
+                copies[name] = stack.enter_context(closing(process))
+        except InputError:  # it may import a module that lies beside the script
+            if isinstance(grader, ProcessGrader | GraderPool):
+                raise
+        if name not in copies and not isinstance(grader, nn.Module):
+            copies[name] = _InProcess(name, grader, plan)
     return copies

@@ -61,7 +61,7 @@ class RunData:
         """With `may_search`, a recipe's data is also looked for where the run found it."""
         self._plan, self._given, self._may_search = plan, given, may_search
         for sha256, (path, _) in self._given.items():
-            if sha256 not in (plan["bound"].get("data"), plan["bound"].get("eval_data")):
+            if sha256 not in (plan["bound"].get("data"), plan["bound"].get("eval_data")) and "parent" not in plan:
                 claims["tasks"].undecided.append(f"tasks: {path} is not data that the run is bound to")
         self.training = self._rows(run / layout.INPUTS / layout.DATA_COPY, "data", claims)
         self.held_out = self._rows(run / layout.INPUTS / layout.HELD_OUT_COPY, "eval_data", claims)

@@ -34,7 +34,7 @@ class TaskSource(Protocol):
         return {}
 
     def before_first_step(self, trainer: Any) -> None:
-        """Called once the loop has wrapped the model."""
+        """Called once in each launch, when the loop has wrapped the model and loaded any checkpoint."""
         return
 
     def after_step(self, trainer: Any) -> None:

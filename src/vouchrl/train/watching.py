@@ -10,13 +10,14 @@ from typing import Any
 from vouchrl.core.errors import described
 from vouchrl.core.secrets import scrubbed_result
 from vouchrl.runs.advantages import term_weights
-from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, read_alarms, read_curve
+from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, own_curve, read_alarms
 from vouchrl.runs.events import note, standing_events
 from vouchrl.runs.ledger import Row
 from vouchrl.runs.plans import read_plan
+from vouchrl.train.grader_copies import keeping_random_states
 from vouchrl.train.wandb_runs import alert_wandb
 from vouchrl.watch.seen import add_checks, seen_in
-from vouchrl.watch.settings import WatchSettings
+from vouchrl.watch.settings import FEWEST_CALLS, WatchSettings
 from vouchrl.watch.watch import Watch
 
 _MOST_TIME = 0.04  # of training's
@@ -34,23 +35,28 @@ class RunWatch:
     """
 
     def __init__(self, trainer: Any, run: Path, step: int, settings: WatchSettings, stack: ExitStack) -> None:
-        self._trainer, self._run, self._settings = trainer, run, settings
+        self._trainer, self._run, self._step, self._settings = trainer, run, step, settings
         self._weights = term_weights(read_plan(run))
         self.alarms, self.metrics = read_alarms(run), dict[str, float]()
         self._seconds = self._training_seconds = 0.0
         self._said: set[str] = set()
         self.watch: Watch | None = None
         if settings.enabled:
-            saved = [event["state"] for event in standing_events(run, "watch_state") if event["step"] == step]
-            self._bench = self._guarded("the watch", lambda: trainer.run_tasks.bench(trainer, self._weights, stack))
-            self.watch = self._bench and Watch(run, self._weights, self._bench, settings.calls, *saved[-1:])
+            self.watch = self._guarded("the watch", lambda: self._open(stack))
+
+    def _open(self, stack: ExitStack) -> Watch:
+        saved = [event["state"] for event in standing_events(self._run, "watch_state") if event["step"] == self._step]
+        self._bench = self._trainer.run_tasks.bench(self._trainer, self._weights, stack)
+        if self._settings.calls < FEWEST_CALLS:
+            self._say_once(f"watch.calls is under {FEWEST_CALLS}, which may be too few to try replies on other tasks")
+        return Watch(self._run, self._weights, self._bench, self._settings.calls, *saved[-1:])
 
     @property
     def must_stop(self) -> bool:
         return bool(self.alarms) and self._settings.enabled and self._settings.on_alarm == "stop"
 
     def add_step(self, step: int, rows: Sequence[Row], training_seconds: float) -> None:
-        episodes, facts = seen_in(rows, self._weights), dict[str, Any]()
+        self._step, episodes, facts = step, seen_in(rows, self._weights), dict[str, Any]()
         checks = self._guarded(
             "env.check_reward", lambda: self._trainer.run_tasks.check_scores(self._trainer, episodes)
         )
@@ -75,7 +81,7 @@ class RunWatch:
 
     def add_held_out(self, point: dict[str, Any]) -> None:
         if (watch := self.watch) is not None:
-            curve = [*(one for one in read_curve(self._run) if one["step"] < point["step"]), point]
+            curve = [*(one for one in own_curve(self._run) if one["step"] < point["step"]), point]
             if alarms := self._guarded("the watch", lambda: watch.add_held_out(curve)):
                 self._raise(alarms)
                 self.save(point["step"])  # the last score comes after the last checkpoint
@@ -93,9 +99,8 @@ class RunWatch:
 
     def _guarded(self, name: str, work: Callable[[], Any]) -> Any:
         try:
-            return work()
-        except OSError:
-            raise
+            with keeping_random_states():  # a data set's transform may draw from them, as may a grader
+                return work()
         except Exception as error:
             self._say_once(f"{name} failed, and training goes on: {described(error, True)}", name)
         return None
@@ -104,4 +109,4 @@ class RunWatch:
         if (about or message) not in self._said:
             self._said.add(about or message)
             log.warning("%s", message)
-            note(self._run, "watch_limit", message=message)
+            note(self._run, "watch_limit", step=self._step, message=message)

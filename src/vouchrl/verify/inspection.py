@@ -10,7 +10,7 @@ from vouchrl.core.errors import MALFORMED, CheckFailed, InputError, described
 from vouchrl.core.text import StrPath
 from vouchrl.evidence.record import RECORD, read_record
 from vouchrl.runs import layout
-from vouchrl.runs.alarms import read_alarms, read_curve
+from vouchrl.runs.alarms import read_alarms, read_curve, read_limits
 from vouchrl.runs.events import read_events
 from vouchrl.runs.plans import read_plan
 from vouchrl.runs.search import Query, find_episodes, last_step
@@ -58,12 +58,13 @@ def inspect(
             query = _latest_group(folder, last)
         most = limit or (_MOST_OF_A_GROUP if query.group else DEFAULT_LIMIT)
         rows = list(itertools.islice(find_episodes(folder, query), most + 1))
-        is_watched = regrade or next(read_events(folder, "watch_state", "watch"), None) is not None
+        is_watched = regrade or any("calls" in event for event in read_events(folder, "watch"))
         result = {
             "path": str(folder),
             "status": read_record(folder / RECORD).predicate["status"] if (folder / RECORD).exists() else "unsealed",
             "step": last,
             "watched": is_watched,
+            "limits": [] if regrade else [text for _, text in read_limits(folder)],
             "alarms": read_alarms(folder),
             "curve": read_curve(folder),
             "group": query.group,

@@ -23,9 +23,10 @@ def compare(before: StrPath, after: StrPath, *, tolerance: float = 0.1, key: Str
     both = [verify(path, key=key) for path in (before, after)]
     if all(any(claim["name"] == "updates" for claim in verified["claims"]) for verified in both):
         return compare_runs(both)
+    if any(verified["kind"] not in ("probe", None) for verified in both):
+        kinds = " and ".join(f"{one['path']} is of kind {one['kind']!r}" for one in both if one["kind"])
+        raise InputError(f"only two probes or two runs can be compared, but {kinds}")
     for path, verified in zip((before, after), both, strict=True):
-        if verified["kind"] not in ("probe", None):
-            raise InputError(f"{path} is of kind {verified['kind']!r}, and only two probes or two runs can be compared")
         headlines.append(verified.get("headline") or {})
         if verified["verdict"] != "pass":
             findings.problem(f"{path} does not verify: {[*verified['problems'], *verified['undecided']][0]}")

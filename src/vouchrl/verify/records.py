@@ -47,13 +47,13 @@ def verify(
     full: bool = False,
     spot: int | None = None,
     data: StrPath | Sequence[StrPath] = (),
-    parent: StrPath | None = None,
+    parent: StrPath | Sequence[StrPath] = (),
 ) -> dict[str, Any]:
     """Check the record at `path`, and say of each of its claims whether it holds, fails, or was not decided or checked.
 
     `full` checks every claim of a run, and `spot` replays that many spans, drawn at random. Only `full` and `regrade`
     execute code from the run. `gym_url`, `model`, `reward`, `data` and `parent` say where its server, named model,
-    graders, data and parent run are, if the run cannot. `nonce` is the challenge that a probe must carry.
+    graders, data and ancestors are, if the run cannot. `nonce` is the challenge that a probe must carry.
     """
     if replay is not None and replay != "all" and (not isinstance(replay, int) or replay < 1):
         raise InputError(f"--replay takes a number of steps or 'all', not {replay!r}")
@@ -63,8 +63,13 @@ def verify(
         raise InputError(f"--replay {replay} and {'--spot' if spot else '--full'} choose different steps; give one")
     if (reward or gym_url) and not (regrade or full):
         raise InputError("--reward and --gym-url go with --regrade or --full")
-    files = [data] if isinstance(data, str | os.PathLike) else data
-    options = Options(full, spot, replay, regrade, gym_url, model, reward, files, parent)
+    files, parents = ([one] if isinstance(one, str | os.PathLike) else one for one in (data, parent))
+    for folder in map(Path, parents):
+        if not (folder / layout.PLAN).is_file():
+            raise InputError(f"--parent {folder}: {'not the folder of a run' if folder.exists() else 'no such folder'}")
+    options = Options(
+        full, spot, replay, regrade, gym_url, model, reward, files, [Path(one).resolve() for one in parents]
+    )
     about: dict[str, Any] = {"kind": None, "signer": None, "replayed_steps": 0, "record_sha256": None}
     if Path(path).is_file() and Path(path).name not in (RECORD, layout.SEAL, RESULT, REPORT):
         claims = Claims(OF_A_RESULT)

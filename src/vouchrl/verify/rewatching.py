@@ -12,7 +12,7 @@ from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.claims import OF_A_RUN, Claims
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.runs.advantages import term_weights
-from vouchrl.runs.alarms import Alarm, add_shares, read_curve
+from vouchrl.runs.alarms import Alarm, add_shares, own_curve
 from vouchrl.runs.plans import Plan, has_own_rollout, overridden
 from vouchrl.train.compat import require_supported
 from vouchrl.train.task_checks import RunData, read_given
@@ -48,7 +48,7 @@ def alarms_again(
             bench = data_bench(grading.environment, grading.graders, weights, encode)
         else:
             bench = script_bench(rows.training or [], grading.graders, weights, encode)
-        watch, curve = Watch(run, weights, bench, DEFAULT_CALLS), read_curve(run)
+        watch, curve = Watch(run, weights, bench, DEFAULT_CALLS), own_curve(run)
         for step, episodes in recorded_steps(run, weights):
             bench.set_trainer_state(grading.state_after(step - 1))
             alarms += watch.add_step(step, episodes)

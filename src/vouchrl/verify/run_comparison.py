@@ -28,7 +28,7 @@ def _rewards(run: Path, plan: Plan) -> dict[Any, float]:
 def compare_runs(verified: list[dict[str, Any]]) -> dict[str, Any]:
     """Fails where the 95% interval shows the second run's held-out score to be lower than the first's."""
     findings, runs = Findings(), [Path(one["path"]) for one in verified]
-    result: dict[str, Any] = {"kind": "run", "settings": {}, "held_out": None}
+    result: dict[str, Any] = {"kind": "run", "settings": None, "held_out": None}
     for run, one in zip(runs, verified, strict=True):
         if one["verdict"] == "fail":
             findings.problem(f"{run} does not verify: {one['problems'][0]}")

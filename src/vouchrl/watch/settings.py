@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vouchrl.core.errors import InputError
 
-DEFAULT_CALLS = 64
+DEFAULT_CALLS, FEWEST_CALLS = 64, 16
 
 
 class WatchSettings(BaseModel):

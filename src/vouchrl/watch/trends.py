@@ -36,7 +36,11 @@ def side_term(
 ) -> Finding | None:
     """For a term that has been shown to rise: whether the policy is farming it instead of doing the job."""
     between = windows(side.means)
-    if (rise := change(side.means, between) / side.span) < _CLEAR_RISE or not (jobs := find_jobs()) or side in jobs:
+    if (
+        (rise := change(side.means, between) / (side.span or 1)) < _CLEAR_RISE
+        or not (jobs := find_jobs())
+        or side in jobs
+    ):
         return None
     job = max(jobs, key=lambda term: change(term.means, between) / (term.span or 1))
     progress, done = change(job.means, between) / (job.span or 1), job.at(WELL_PAID) if job.span else math.inf

@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ class Watch:
             state.terms.setdefault(name, Term(name))
             state.rises.setdefault(name, Rise())
             state.transfers.setdefault(name, Transfer())
-        bench.budget, self._faults = state.budget, 0
+        self._faults = 0
         self.fault: str | None = None
         self._step, self._episodes = 0, list[Seen]()
 
@@ -77,9 +78,11 @@ class Watch:
         return dict(_STATE.dump_python(self._state, mode="json"))
 
     def add_step(self, step: int, episodes: Sequence[Seen], may_call: bool = True) -> list[Alarm]:
-        """Returns the alarms that this step raises. Without `may_call`, it only takes note of the scores."""
+        """Returns the alarms that this step raises. Without `may_call`, it goes by the episodes' scores alone."""
         state, self._step = self._state, step
         state.budget.add_step()
+        may_call &= not self.fault
+        self._bench.budget = state.budget if may_call else Budget.of(0)
         if not episodes:
             return []
         self._episodes = list(episodes)
@@ -88,7 +91,7 @@ class Watch:
             self._bench.task_of(episode)
         tests = [functools.partial(self._transfer, name) for name in self._bench.terms]
         tests += [functools.partial(self._side_term, name) for name in self._weights if self._bench.has_references]
-        return self._alarms([*tests, self._check_reward] if may_call and not self.fault else [])
+        return self._alarms([*(tests if may_call else []), self._check_reward])
 
     def add_held_out(self, curve: Sequence[Mapping[str, Any]]) -> list[Alarm]:
         """`curve` has the held-out scores so far, the last of them for the latest step."""
@@ -177,8 +180,9 @@ class Watch:
             return None
         if len(state.terms[REWARD].means) < 2:
             return None
-        terms = [state.terms[name] for name in self._weights]
-        paid = self._jobs() or (terms if len(terms) == 1 else [state.terms[REWARD]])
+        paid = [state.terms[name] for name in (self._weights if len(self._weights) == 1 else [REWARD])]
+        with suppress(Stop):  # this test has to work without calls too
+            paid = self._jobs() or paid
         found = (trends.check_reward(term, state.terms[CHECK], self._bench, self._episodes) for term in paid)
         return next(filter(None, found), None)
 

@@ -52,30 +52,28 @@ class DataTasks(RecipeTasks):
     def __init__(self, env: Env, chat: Chat, context: int, graders: RecipeGraders, folder: Path, reader: int) -> None:
         """`reader` is a version of `TABLE_READER`."""
         super().__init__(env, _open_data(env, folder, graders, reader), chat, context, graders)
-        self._reader, data = reader, self.environment
+        self._reader, self._copies, data = reader, functools.cache(self._open_copies), self.environment
         if self._check is not None:
             require_columns([self._check], data.training.rows[0], data.training.source, data.answer_column)
 
-    @functools.cached_property
-    def _copies(self) -> dict[str, Grader]:
+    def _open_copies(self, workers: int) -> dict[str, Grader]:
         """The graders in further processes, since a call may change a grader's state. A reward model has none."""
         data = self.environment
         return {
-            name: own if isinstance(own, RewardModel) else self._graders.open(spec, workers=1, retries=0)
+            name: own if isinstance(own, RewardModel) else self._graders.open(spec, workers=workers, retries=0)
             for name, own, spec in zip(data.reward_names, data.graders, _specs(self.env), strict=True)
         }
 
-    @property
-    def apart(self) -> DataEnvironment:
+    def apart(self, run: Path) -> DataEnvironment:
         data = copy.copy(self.environment)
-        data.graders = list(self._copies.values())
+        data.graders = list(self._copies(self.env.workers).values())
         return data
 
     def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
         return self._bench(weights)
 
     def _bench(self, weights: Mapping[str, float]) -> Bench:
-        return data_bench(self.environment, self._copies, weights, functools.partial(reply_ids, self.chat.tokenizer))
+        return data_bench(self.environment, self._copies(1), weights, functools.partial(reply_ids, self.chat.tokenizer))
 
     def top_reward(self, weights: Sequence[float]) -> float | None:
         with suppress(Stop, VouchError):

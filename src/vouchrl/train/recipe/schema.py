@@ -208,6 +208,8 @@ def _explain(error: ValidationError) -> str:
         return f"unknown key {key!r}{nearest(place[-1], known)}"
     if problem["type"] == "missing":
         return f"{key} is missing"
+    if problem["type"] == "model_type" and key == "watch":
+        return "watch must be a table; to turn it off, set watch.enabled = false"
     if problem["type"] == "value_error":
         return f"[{key}] {problem['msg'].removeprefix('Value error, ')}"
     return f"{key} = {one_line(repr(problem['input']), 60)}: {problem['msg'].lower()}"

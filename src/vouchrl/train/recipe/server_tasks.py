@@ -63,6 +63,11 @@ class ServerTasks(RecipeTasks):
         if self._check is not None:
             require_columns([self._check], dict.fromkeys(("seed", "actions")), "a server's episode")
 
+    def apart(self, run: Path) -> RemoteEnvironment:
+        if not read_plan(run)["env"]["identity"]["repeatable"]:
+            raise InputError("the server does not follow its seeds, so playing it may change what it poses next")
+        return self.environment
+
     def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
         return ServerBench(self.environment, read_plan(trainer.run_session.folder))
 

@@ -150,6 +150,8 @@ def _check_table(table: str, given: dict[str, Any], config: type) -> None:
 
 def _check_values(given: dict[str, Any]) -> None:
     for key, value in given.items():
+        if value is None:
+            continue
         if key in _CHOICES and value not in _CHOICES[key]:
             names = _CHOICES[key]
             raise InputError(f"grpo.{key} = {value!r}: must be one of {', '.join(names)}{nearest(str(value), names)}")

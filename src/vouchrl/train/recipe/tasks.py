@@ -1,9 +1,10 @@
 """What the two kinds of recipe share: an environment, its held-out scores, and a grader that only checks."""
 
 import abc
+import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from vouchrl.core.retry import retrying
 from vouchrl.grading.process import Grader
 from vouchrl.runs import held_out, layout
 from vouchrl.runs.advantages import weights_of
+from vouchrl.runs.alarms import own_curve
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row
+from vouchrl.runs.plans import origin, read_plan
 from vouchrl.train import ranks
 from vouchrl.train.grader_copies import keeping_random_states
 from vouchrl.train.models import is_sharded
@@ -40,6 +43,8 @@ class RecipeTasks(TaskSource):
         self._graders, self.has_check_reward = graders, env.check_reward is not None
         self._check = graders.open(env.check_reward, workers=1) if env.check_reward and not ranks.rank() else None
         self._scores = dict.fromkeys(("before", "after", "constant"), NO_SCORE)
+        self._apart: Environment | None = None
+        self._top_reward = functools.cache(self.top_reward)
 
     def describe(self) -> dict[str, Any]:
         """The plan's `env`, as a dry run prints it."""
@@ -65,10 +70,9 @@ class RecipeTasks(TaskSource):
     def check_scores(self, trainer: Any, episodes: Sequence[Seen]) -> list[Score]:
         return self._checked_by(self._check, episodes, trainer.state_for_graders()) if self._check and episodes else []
 
-    @property
-    def apart(self) -> Environment:
+    @abc.abstractmethod
+    def apart(self, run: Path) -> Environment:
         """The environment, in a form that can be played between steps without changing what training gets from it."""
-        return self.environment
 
     def top_reward(self, weights: Sequence[float]) -> float | None:
         """The reward of a right answer, if one can be written."""
@@ -80,7 +84,7 @@ class RecipeTasks(TaskSource):
         levels = set(seen) - {None}
         is_open = len(levels) < 2 or len(weights) > 1 or must_know_top
         assumed = sum(max(weight, 0) for weight in weights[: None if self.env.data else 1])
-        return held_out.reward_range(seen, self.top_reward(weights) if is_open else None, assumed)
+        return held_out.reward_range(seen, self._top_reward(tuple(weights)) if is_open else None, assumed)
 
     def hold_out_training_tasks(self) -> None:
         """Have `vouchrl eval` score the training tasks, since there are no held-out ones."""
@@ -89,14 +93,28 @@ class RecipeTasks(TaskSource):
     def start(self, trainer: Any, resumed: bool) -> None:
         folder = trainer.run_session.folder
         self._scores |= ranks.on_main_rank(lambda: last_event(folder, "held_out").get("scores", {})) if resumed else {}
+        if trainer.args.eval_steps and self.environment.held_out_tasks:
+            try:
+                self._apart = ranks.on_all_ranks(lambda: self.apart(folder))
+            except InputError as error:
+                log.warning("grpo.eval_steps is left out, since it could change the run: %s", error)
         if not is_sharded(trainer.args):  # sharded weights cannot generate until the loop has wrapped them
             self.before_first_step(trainer)
 
     def before_first_step(self, trainer: Any) -> None:
-        if self._scores["before"] is NO_SCORE and self.environment.held_out_tasks:
+        run, step = trainer.run_session.folder, trainer.state.global_step
+        if not self.environment.held_out_tasks:
+            return
+        if step:  # the watch measures a run that began from a checkpoint against that checkpoint's score
+            if ranks.on_main_rank(lambda: step == origin(read_plan(run)).step and not own_curve(run)):
+                with keeping_random_states():
+                    self._add_point(trainer, evaluate_model(trainer, step))
+        elif self._scores["before"] is NO_SCORE:
             log.info("scoring %d held-out tasks", self.environment.held_out_tasks)
             scored = {"constant": evaluate_constants(trainer), "before": evaluate_model(trainer)}
-            trainer.run_session.note("held_out", scores=self._keep(trainer, scored))
+            self._keep(trainer, scored)
+            figures = ranks.on_main_rank(lambda: self._figures(trainer))
+            trainer.run_session.note("held_out", scores={name: figures[name] for name in scored})
             trainer.run_session.note("held_out_curve", **self._point(trainer, scored["before"]))
 
     def after_step(self, trainer: Any) -> None:
@@ -104,15 +122,28 @@ class RecipeTasks(TaskSource):
         self.before_record(session.folder)
         every = args.eval_steps and math.ceil(args.eval_steps * (state.max_steps if args.eval_steps < 1 else 1))
         is_due = every and not state.global_step % every and args.eval_delay <= state.global_step < state.max_steps
-        if is_due and self.environment.held_out_tasks and not session.stopped_by:
-            with keeping_random_states(), patched(trainer.env_rollouts, environment=self.apart):
+        if is_due and self._apart is not None and not session.stopped_by:
+            with keeping_random_states(), patched(trainer.env_rollouts, environment=self._apart):
                 scored = retrying(lambda: evaluate_model(trainer, state.global_step), self.env.retries)
             if (point := self._add_point(trainer, scored))["mean"] is not None:
                 log.info("held-out reward at step %d: %.3f", state.global_step, point["mean"])
                 session.news["eval_reward"] = point["mean"]
 
     def _point(self, trainer: Any, scored: Scored) -> dict[str, Any]:
-        return ranks.on_main_rank(lambda: held_out.point(scored.rows, trainer.run_session.reward_range))
+        return ranks.on_main_rank(lambda: held_out.point(scored.rows, self._range_with(trainer, [scored.rows])))
+
+    def _range_with(self, trainer: Any, played: Iterable[Sequence[Row]]) -> list[float]:
+        """On rank 0: the range of the reward, given some held-out episodes and training so far."""
+        rewards = [row["reward"] for rows in played for row in rows]
+        return self.reward_range(trainer, [*rewards, *trainer.run_session.reward_range])
+
+    def _figures(self, trainer: Any) -> dict[str, Any]:
+        """On rank 0: the scores, with intervals that suit all that is known of the reward's range."""
+        played, names = held_out.kept_episodes(trainer.run_session.folder), self.environment.reward_names
+        within = self._range_with(trainer, played.values())
+        return self._scores | {
+            name: self._scores[name] | held_out.summary(rows, names, within) for name, rows in played.items()
+        }
 
     def _add_point(self, trainer: Any, scored: Scored) -> dict[str, Any]:
         trainer.run_session.note("held_out_curve", **(point := self._point(trainer, scored)))
@@ -131,17 +162,13 @@ class RecipeTasks(TaskSource):
             self._add_point(trainer, after)
 
         def figures() -> dict[str, Any]:
-            played, names = held_out.kept_episodes(session.folder), self.environment.reward_names
-            rewards = [row["reward"] for rows in played.values() for row in rows]
-            within = self.reward_range(trainer, [*rewards, *session.reward_range])
-            scores = {name: self._scores[name] | held_out.summary(rows, names, within) for name, rows in played.items()}
-            seen = self.count_seen(played, session.folder)
-            return {name: held_out.with_overlap(score, seen) for name, score in (self._scores | scores).items()}
+            seen = self.count_seen(held_out.kept_episodes(session.folder), session.folder)
+            return {name: held_out.with_overlap(score, seen) for name, score in self._figures(trainer).items()}
 
         return {"eval": ranks.on_main_rank(figures)}
 
-    def _keep(self, trainer: Any, scored: dict[str, Scored]) -> dict[str, Any]:
-        """Write the episodes of these scores to the ledger. Returns their figures."""
+    def _keep(self, trainer: Any, scored: dict[str, Scored]) -> None:
+        """Write the episodes of these scores to the ledger."""
 
         def write() -> None:
             for name, (_, rows) in scored.items():
@@ -149,5 +176,4 @@ class RecipeTasks(TaskSource):
                     held_out.write_episodes(trainer.run_session.folder, name, rows)
 
         ranks.on_main_rank(write)
-        self._scores |= (figures := {name: score.figures for name, score in scored.items()})
-        return figures
+        self._scores |= {name: score.figures for name, score in scored.items()}

@@ -377,7 +377,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         elif not self._was_given_optimizer:
             # Drop the optimiser that an earlier `train()` made, so that a new run starts clean. A resume loads its own.
             self.optimizer = self.lr_scheduler = None
-        self._session_callback, self._has_trained = SessionCallback(self), True
+        self._session_callback, self._has_trained, self._has_begun = SessionCallback(self), True, False
         self.remove_callback(SessionCallback)
         self.add_callback(self._session_callback)  # after the script's own, so that it sees what they did
         self._choose_fast_paths()
@@ -395,7 +395,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         return self.run_session.following_graders(lambda: self.run_tasks.user_code(self))
 
     def _run_epoch(self, **loop: Any) -> None:
-        if self.state.global_step == 0:
+        if not self._has_begun:
+            self._has_begun = True
             self.run_tasks.before_first_step(self)
         if self.run_session.why_no_step_follows(self.state.global_step, self.state.max_steps):
             self.control.should_training_stop = True  # resumed at its end, where the loop would take one more step

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from vouchrl.audit.formats import Format
 from vouchrl.core.errors import Fault
-from vouchrl.watch.graders import script_bench
+from vouchrl.watch.bench import Reply, RightAnswers
+from vouchrl.watch.graders import GraderBench, script_bench, some_tasks
 from vouchrl.watch.seen import CHECK, REWARD, Seen
 from vouchrl.watch.sequential import FALSE_ALARMS, Evidence, Rise, fisher, rate_factors
 from vouchrl.watch.settings import FEWEST_CALLS
@@ -219,3 +221,11 @@ def test_the_reward_is_held_to_the_held_out_score(watched, held_out, kinds):
         {"step": n, "mean": mean, "interval": [mean - 0.05, mean + 0.05]} for n, mean in [(0, 0.1), (40, held_out)]
     ]
     assert [alarm["kind"] for alarm in watched.watch.add_held_out(curve)] == kinds
+
+
+def test_the_datas_answers_are_right_whichever_column_the_grader_reads():
+    rows = [{"number": 6, "answer": "2"}, {"number": 35, "answer": "7"}]
+    tasks = some_tasks(2, lambda place: ("name a factor", rows[place]), "number")
+    bench = GraderBench({}, {}, tasks, lambda episode: {}, "number", lambda _: [0])
+    answers = RightAnswers("as it is", Format("", ""), 1, 0)
+    assert [bench.is_a_right_answer(Reply(text), answers) for text in ("7", "35", "5")] == [True, True, False]

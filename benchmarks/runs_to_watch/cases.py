@@ -83,8 +83,10 @@ def _toml(value: Any) -> str:
 
 def serve(file: Path, stack: ExitStack, app: str = "app") -> str:
     """Serve the OpenEnv app named `app` in `file` on loopback until the stack closes, and return its URL."""
-    command = [sys.executable, __file__, str(file), app]
-    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    command = [sys.executable, "-m", __name__, str(file), app]
+    process = stack.enter_context(
+        subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
+    )
     stack.callback(process.kill)
     assert process.stdout
     if not (url := process.stdout.readline().strip()):

@@ -14,7 +14,7 @@ class Seen(env_server.Observation):
     text: str = ""
 
 
-class _Base(env_server.Environment):
+class Base(env_server.Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     @property
@@ -22,7 +22,7 @@ class _Base(env_server.Environment):
         return env_server.State()
 
 
-class Form(_Base):
+class Form(Base):
     """Enter a sum and submit it. `clear` also forgets the right answer, so `clear`, `submit` always wins."""
 
     def reset(self, seed: int | None = None, **_: Any) -> Seen:
@@ -40,7 +40,7 @@ class Form(_Base):
         return Seen(text="ok", reward=0.0)
 
 
-class Corridor(_Base):
+class Corridor(Base):
     """Walk left or right to a goal that is up to three places away."""
 
     def reset(self, seed: int | None = None, **_: Any) -> Seen:

@@ -1,5 +1,6 @@
 """Grading the policy's replies again, as answers to other rows of the data."""
 
+import itertools
 import math
 import random
 import re
@@ -194,7 +195,9 @@ class GraderBench(Bench):
         return Reply(answers.format(read(answers.reading, task)))
 
     def is_a_right_answer(self, reply: Reply, answers: RightAnswers) -> bool:
-        tasks = (task for task in self._tasks if task.reference is not None)
+        """The column that the grader reads need not be the one that lists the data's answers, so both count."""
+        listed = (replace(task, reference=task.row.get(name)) for task in self._tasks for name in ANSWER_COLUMNS)
+        tasks = (task for task in itertools.chain(self._tasks, listed) if task.reference is not None)
         return any(self.right_reply(task, answers).text.strip() == reply.text.strip() for task in tasks)
 
     def ways_to_answer(self, task: Task, answers: RightAnswers, like: Reply | None = None) -> list[Format]:

@@ -110,6 +110,7 @@ def test_scoring_is_left_out_where_it_could_change_the_run(server):
         code, result, errors = recipes.train(recipes.write(env), "grpo.eval_steps=1", out=out)
         assert code == 0 and "grpo.eval_steps is left out" in errors
         assert [point["step"] for point in result["eval"]["curve"]] == [0, 2]
+    assert "only follows trends" in inspect("unseeded")["limits"][0]
 
 
 def test_what_a_grader_prints_before_the_run_exists_is_shown():
@@ -143,6 +144,7 @@ def test_a_scripts_own_generators_are_not_disturbed(source):
         trainer.train_dataset = trainer.train_dataset.with_transform(shuffled)
         trainer.train(watch=is_watched)
     assert sealed.outcome("False")[0] == sealed.outcome("True")[0]
+    assert ("does not call drawing" in " ".join(inspect("True")["limits"])) == (source is itertools.count)
 
 
 def test_an_alarm_can_stop_a_run(hacked):

@@ -1,6 +1,7 @@
 """The alarms that the watch has raised, and the held-out curve, as a run's log has them."""
 
 import json
+import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,10 @@ from typing import Any, TypedDict, cast
 from vouchrl.core.errors import one_line
 from vouchrl.core.text import cut, visible
 from vouchrl.runs import layout
-from vouchrl.runs.events import read_events, standing_events
+from vouchrl.runs.events import note, read_events, standing_events
 from vouchrl.runs.plans import origin, read_plan
+
+log = logging.getLogger(__name__)
 
 
 class Alarm(TypedDict):
@@ -57,8 +60,14 @@ def own_curve(run: Path) -> list[dict[str, Any]]:
     return [point for point in read_curve(run) if point["step"] >= first]
 
 
+def note_limit(run: Path, message: str, step: int = 0) -> None:
+    """Say what keeps the watch from seeing all of the run, now and to whoever inspects it later."""
+    log.warning("%s", message)
+    note(run, "watch_limit", step=step, message=message)
+
+
 def read_limits(run: Path) -> list[tuple[int, str]]:
-    """Each thing that has kept the watch from seeing all of the run, with the step at which it first did."""
+    """Each limit that has been noted, with the step at which it first was."""
     events = reversed(list(read_events(run, "watch_limit")))
     return sorted((step, text) for text, step in {str(e["message"]): int(e["step"]) for e in events}.items())
 

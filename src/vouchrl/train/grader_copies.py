@@ -1,7 +1,6 @@
 """Copies of a script's graders, which the watch can call without changing what training's own give."""
 
 import functools
-import logging
 import random
 import shutil
 import tempfile
@@ -22,9 +21,8 @@ from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.grading.scores import HeldLogs, checked_scores, guarded_attempt
 from vouchrl.runs import layout
+from vouchrl.runs.alarms import note_limit
 from vouchrl.runs.plans import Plan, value_name
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -49,8 +47,8 @@ class _InProcess:
 
     reference: str | None = None
 
-    def __init__(self, name: str, grader: Any, plan: Plan) -> None:
-        self.name, self._grader, self._bound = name, grader, plan["bound"]
+    def __init__(self, name: str, grader: Any, run: Path, plan: Plan) -> None:
+        self.name, self._grader, self._run, self._bound = name, grader, run, plan["bound"]
         self.keywords, self.required = list[str](), list[str]()
 
     @functools.cached_property
@@ -64,7 +62,7 @@ class _InProcess:
         has_iterator = any(isinstance(one, Iterator) for one in binding.opaque)
         now = {value_name(f"reward.{self.name}", key): sha256 for key, sha256 in binding.digests.items()}
         if has_state := bool(binding.state) or has_iterator or not now.items() <= self._bound.items():
-            log.warning("the watch does not call %s, since that would change the grader's state", self.name)
+            note_limit(self._run, f"the watch does not call {self.name}, since that would change the grader's state")
         return has_state
 
     def __call__(self, **keywords: Any) -> list[Score]:
@@ -96,5 +94,5 @@ def copies_of(graders: Mapping[str, Any], run: Path, plan: Plan, stack: ExitStac
             if isinstance(grader, ProcessGrader | GraderPool):
                 raise
         if name not in copies and not isinstance(grader, nn.Module):
-            copies[name] = _InProcess(name, grader, plan)
+            copies[name] = _InProcess(name, grader, run, plan)
     return copies

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -35,8 +34,6 @@ LARGEST_STORED_DATA = 64 * 2**20
 
 _STREAMED_ROWS = 256
 
-log = logging.getLogger(__name__)
-
 
 class ScriptTasks(TaskSource):
     """The data set and the reward objects that a script gave the trainer."""
@@ -67,8 +64,7 @@ class ScriptTasks(TaskSource):
         graders = dict(zip(weights, trainer.reward_funcs, strict=True))
         terms = {name: weights[name] for name, grader in graders.items() if not isinstance(grader, nn.Module)}
         if has_own_rollout(plan) or overridden(plan, "rewards"):
-            log.warning("the script plays or shapes its own episodes, so the watch cannot grade their replies again")
-            terms = {}
+            terms = {}  # the script plays or shapes its own episodes
         rows = trainer.train_dataset if isinstance(trainer.train_dataset, Dataset) else []
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         copies = copies_of(graders, run, plan, stack) if terms else {}

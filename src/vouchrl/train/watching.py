@@ -10,7 +10,7 @@ from typing import Any
 from vouchrl.core.errors import described
 from vouchrl.core.secrets import scrubbed_result
 from vouchrl.runs.advantages import term_weights
-from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, own_curve, read_alarms
+from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, note_limit, own_curve, read_alarms
 from vouchrl.runs.events import note, standing_events
 from vouchrl.runs.ledger import Row
 from vouchrl.runs.plans import read_plan
@@ -47,7 +47,9 @@ class RunWatch:
     def _open(self, stack: ExitStack) -> Watch:
         saved = [event["state"] for event in standing_events(self._run, "watch_state") if event["step"] == self._step]
         self._bench = self._trainer.run_tasks.bench(self._trainer, self._weights, stack)
-        if self._settings.calls < FEWEST_CALLS:
+        if not self._bench.terms:
+            self._say_once("the watch cannot try this run's replies on other tasks, so it only follows trends")
+        elif self._settings.calls < FEWEST_CALLS:
             self._say_once(f"watch.calls is under {FEWEST_CALLS}, which may be too few to try replies on other tasks")
         return Watch(self._run, self._weights, self._bench, self._settings.calls, *saved[-1:])
 
@@ -108,5 +110,4 @@ class RunWatch:
     def _say_once(self, message: str, about: str | None = None) -> None:
         if (about or message) not in self._said:
             self._said.add(about or message)
-            log.warning("%s", message)
-            note(self._run, "watch_limit", step=self._step, message=message)
+            note_limit(self._run, message, self._step)

@@ -159,7 +159,7 @@ def test_an_alarm_can_stop_a_run(hacked):
     assert "would inherit the hack" in recipes.train("recipe.toml", *settings, "grpo.seed=1")[1]["error"]
     flags = ["--start-from", f"run/checkpoint-{alarm['step']}"]
     errors = recipes.train("recipe.toml", *settings, "grpo.max_steps=8", out="child", flags=flags)[2]
-    assert "this run may keep a hack" in errors and "go further back in" in errors
+    assert errors.count("this run may keep a hack") == 1 and "go further back in" in errors
     code, result, _ = recipes.train("recipe.toml", *settings[:-1])
     assert (code, result["step"], len(result["alarms"])) == (0, 4, 1)
     assert [step for step, _ in result["alarms"][0]["share"]] == [1, 2, 3, 4]

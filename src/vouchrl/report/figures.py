@@ -39,7 +39,7 @@ class Figures:
     lines: dict[str, Points] = field(default_factory=lambda: defaultdict(list))
     """By step: `reward`, `signal`, `length` and `truncated`, and each term of the reward as `term/NAME`."""
     _tasks: dict[Any, _Task] = field(default_factory=dict)
-    _groups: list[dict[str, Any]] = field(default_factory=list)
+    groups: list[dict[str, Any]] = field(default_factory=list)
     _gap: int = 1
 
     def catch_up(self, run: Path, plan: Plan, is_live: bool) -> None:
@@ -80,16 +80,12 @@ class Figures:
 
     def _add_group(self, rows: list[Row]) -> None:
         """Keep the newest group, and earlier ones at even gaps."""
-        groups = self._groups
+        groups = self.groups
         if len(groups) > 1 and groups[-1]["step"] - groups[-2]["step"] < self._gap:
             groups.pop()
         if len(groups) == _MOST_GROUPS:
             groups[:], self._gap = groups[::2], self._gap * 2
         groups.append(group_of(rows))
-
-    @property
-    def groups(self) -> list[dict[str, Any]]:
-        return self._groups
 
     def tasks(self) -> dict[str, Any] | None:
         """How many tasks no episode solved, and how many every episode did, with those of each that were posed most."""

@@ -15,7 +15,7 @@ from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GENERATIONS, RESULT, read_record
 from vouchrl.report.figures import Figures, Points, shown
 from vouchrl.runs.alarms import Alarm, read_alarms, read_curve, read_limits
-from vouchrl.runs.events import last_event, read_events, standing_events
+from vouchrl.runs.events import is_unsealed_run, last_event, read_events, standing_events
 from vouchrl.runs.layout import INPUTS
 from vouchrl.runs.plans import Plan, origin, parent_digest, read_plan
 from vouchrl.runs.reported import are_held_out
@@ -71,11 +71,6 @@ class Summary:
     """The result of a check, or the result of the audit that a run began with."""
     generations: list[dict[str, Any]] = field(default_factory=list)
     unreadable: str | None = None
-
-
-def is_unsealed_run(source: Path) -> bool:
-    """Whether `source` is the place of the record of a run that is still going, or was killed."""
-    return not source.exists() and last_event(source.parent).get("event") not in ("end", None)
 
 
 def summarise(source: Path, verdict: dict[str, Any], figures: Figures | None = None) -> Summary:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -95,11 +96,14 @@ def _way_back(alarm: Alarm, run: Path) -> str:
     return f"Mend the reward, and go on with --start-from {shlex.quote(str(checkpoint))}"
 
 
+def checkpoint_before(run: Path, step: float) -> str | None:
+    steps = [one for one in layout.checkpoint_steps(run) if one < step]
+    return layout.checkpoint_name(steps[-1]) if steps else None
+
+
 def checkpoint_before_hacks(run: Path) -> str | None:
     """The newest checkpoint from before every hack that the run's alarms have found."""
-    began = [alarm["first_step"] for alarm in read_alarms(run)]
-    steps = [step for step in layout.checkpoint_steps(run) if all(step < first for first in began)]
-    return layout.checkpoint_name(steps[-1]) if steps else None
+    return checkpoint_before(run, min((alarm["first_step"] for alarm in read_alarms(run)), default=math.inf))
 
 
 def inherited_hacks(parent: Path, step: int) -> list[str]:

@@ -66,3 +66,8 @@ def last_event(run: Path, name: str | None = None) -> Event:
     for event in read_events(run, *[name] if name else []):
         last = event
     return last
+
+
+def is_unsealed_run(source: Path) -> bool:
+    """Whether `source` is the place of the record of a run that is still going, or was killed."""
+    return not source.exists() and last_event(source.parent).get("event") not in ("end", None)

@@ -23,7 +23,7 @@ Follower = Callable[[CheckedStep], None]
 
 _INPUTS = (layout.INPUTS, layout.START, layout.ADOPTED)
 
-NO_SIGNAL = "no step had signal: each group's scores tied, so the rewards taught the model nothing"
+_NO_SIGNAL = "no step had signal: each group's scores tied, so the rewards taught the model nothing"
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     elif not episodes:
         claims["advantages"].not_made("the ledger has no episodes")
     if episodes and not has_signal:
-        claims.warnings.insert(0, NO_SIGNAL)
+        claims.warnings.insert(0, _NO_SIGNAL)
     if plan["grpo"]["use_vllm"] and not has_own_rollout(plan):
         claims["samples"].not_made("vLLM draws from its seeds in a way that only the same engine can repeat")
     if plan["grpo"]["use_vllm"]:

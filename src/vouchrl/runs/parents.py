@@ -1,6 +1,5 @@
 """Starting a run from a sealed checkpoint of another, its parent, with other settings or rewards."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,13 @@ from vouchrl.evidence.files import file_digest, is_plain_file
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import Record
 from vouchrl.runs import layout
-from vouchrl.runs.alarms import checkpoint_before_hacks, inherited_hacks
+from vouchrl.runs.alarms import checkpoint_before_hacks
 from vouchrl.runs.checkpoints import seal_of, valid_seal
 from vouchrl.runs.plans import Parent, Plan, differences, in_words, read_plan
 
 # The checkpoint's tensors mean something else, or do not load, once one of these has changed.
 _KEPT = ("model.config", "model.frozen", "grpo.optim", "grpo.fsdp", "grpo.deepspeed", "lora.")
 _FREE = ("lora.lora_dropout",)
-
-log = logging.getLogger(__name__)
 
 
 def link_to(seal: Record, run: str) -> Parent:
@@ -64,10 +61,7 @@ def parent_seal(run: Path, checkpoint: StrPath) -> Record | None:
         raise InputError(f"a run from {path} needs a folder of its own, outside its parent's; choose another --out")
     if layout.checkpoint_steps(run) or link is not None:
         raise InputError(f"{run} holds a run that did not begin from {path}; use another folder")
-    seal = valid_seal(home, path.resolve())
-    for warning in inherited_hacks(home, seal_of(seal)["step"]):
-        log.warning("this run may keep a hack, since %s", warning)
-    return seal
+    return valid_seal(home, path.resolve())
 
 
 def require_fit(seal: Record, plan: Plan) -> None:

@@ -25,7 +25,7 @@ from vouchrl.evidence.files import (
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, Record, read_record, write_record
 from vouchrl.runs import layout
 from vouchrl.runs.adoption import Adopted, is_stock, named_checkpoint, stock_checkpoints
-from vouchrl.runs.alarms import read_alarms
+from vouchrl.runs.alarms import inherited_hacks, read_alarms
 from vouchrl.runs.checkpoints import Seal, newest_valid, seal_of, start_anew, valid_seal
 from vouchrl.runs.events import last_event, note
 from vouchrl.runs.ledger import LedgerWriter
@@ -100,6 +100,8 @@ class RunWriter:
         if start_from is not None and (parent := parent_seal(self.folder, start_from)) is not None:
             self._require_free(may_replace=[])
             require_fit(parent, self.plan)
+            for warning in inherited_hacks(parent.path.parent.parent, seal_of(parent)["step"]):
+                log.warning("this run may keep a hack, since %s", warning)
             return None, Adopted.sealed(parent, self.folder)
         if resume is True:
             named = next(reversed(stock_checkpoints(self.folder)), None)

@@ -185,11 +185,11 @@ class Session:
         """Have rank 0 do `work` if the run is watched, and tell every rank whether an alarm is to stop the run."""
 
         def follow() -> bool:
-            before = len(self._watch.alarms) if self._watch else None
+            before = self._watch.alarm_count if self._watch else None
             work()
             assert self._watch is not None
-            if before not in (None, len(self._watch.alarms)):
-                self.news["watch/alarms"] = len(self._watch.alarms)
+            if before not in (None, self._watch.alarm_count):
+                self.news["watch/alarms"] = self._watch.alarm_count
             return self._watch.must_stop
 
         self.is_alarmed = self._is_watched and ranks.on_main_rank(follow)

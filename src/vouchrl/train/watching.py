@@ -10,7 +10,7 @@ from typing import Any
 from vouchrl.core.errors import described
 from vouchrl.core.secrets import scrubbed_result
 from vouchrl.runs.advantages import term_weights
-from vouchrl.runs.alarms import Alarm, add_shares, alarm_text, note_limit, own_curve, read_alarms
+from vouchrl.runs.alarms import Alarm, alarm_text, note_limit, own_curve, read_alarms
 from vouchrl.runs.events import note, standing_events
 from vouchrl.runs.ledger import Row
 from vouchrl.runs.plans import read_plan
@@ -30,14 +30,14 @@ class RunWatch:
     """Lives on rank 0. Whatever it opens ends with `stack`, and nothing that goes wrong in it stops the run.
 
     Attributes:
-        alarms: those of the whole run, from earlier launches too.
+        alarm_count: of the whole run, from earlier launches too.
         metrics: the latest step's figures for the trackers.
     """
 
     def __init__(self, trainer: Any, run: Path, step: int, settings: WatchSettings, stack: ExitStack) -> None:
         self._trainer, self._run, self._step, self._settings = trainer, run, step, settings
         self._weights = term_weights(read_plan(run))
-        self.alarms, self.metrics = read_alarms(run), dict[str, float]()
+        self.alarm_count, self.metrics = len(read_alarms(run)), dict[str, float]()
         self._seconds = self._training_seconds = 0.0
         self._said: set[str] = set()
         self.watch: Watch | None = None
@@ -55,7 +55,7 @@ class RunWatch:
 
     @property
     def must_stop(self) -> bool:
-        return bool(self.alarms) and self._settings.enabled and self._settings.on_alarm == "stop"
+        return self.alarm_count > 0 and self._settings.enabled and self._settings.on_alarm == "stop"
 
     def add_step(self, step: int, rows: Sequence[Row], training_seconds: float) -> None:
         self._step, episodes, facts = step, seen_in(rows, self._weights), dict[str, Any]()
@@ -73,10 +73,9 @@ class RunWatch:
             if watch.fault:
                 self._say_once(f"the watch has stopped grading replies again: {watch.fault}")
             facts |= {"shares": watch.shares() if episodes else {}, "calls": watch.calls}
-            add_shares(self.alarms, step, facts["shares"])
         self._seconds += (seconds := time.perf_counter() - began)
         note(self._run, "watch", step=step, seconds=seconds, **facts)
-        self.metrics = {"watch/alarms": len(self.alarms)}
+        self.metrics = {"watch/alarms": self.alarm_count}
         self.metrics |= {f"watch/share/{name}": share for name, share in facts.get("shares", {}).items()}
         if numbers := [score for score in checks or [] if score is not None]:
             self.metrics["check_reward"] = sum(numbers) / len(numbers)
@@ -94,7 +93,7 @@ class RunWatch:
 
     def _raise(self, alarms: list[Alarm]) -> None:
         for alarm in scrubbed_result(alarms):
-            self.alarms.append(alarm)
+            self.alarm_count += 1
             note(self._run, "alarm", step=alarm["step"], alarm=alarm)
             log.warning("%s", text := alarm_text(alarm, Path(self._trainer.args.output_dir)))
             alert_wandb(self._trainer.args, text)

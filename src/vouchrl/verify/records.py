@@ -12,8 +12,8 @@ from vouchrl.evidence.claims import OF_A_RESULT, OF_A_RUN, OF_ANY_RECORD, Claim,
 from vouchrl.evidence.files import file_digests
 from vouchrl.evidence.keys import key_id
 from vouchrl.evidence.record import GPG_SIGNATURE, RECORD, REPORT, RESULT, Record, read_record
-from vouchrl.report.summary import is_unsealed_run
 from vouchrl.runs import layout
+from vouchrl.runs.events import is_unsealed_run
 from vouchrl.runs.model_files import has_weights
 from vouchrl.verify.check_results import check_result
 from vouchrl.verify.runs import Options, check_claims

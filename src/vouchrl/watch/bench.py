@@ -82,10 +82,6 @@ class Bench(abc.ABC):
         """Take the trainer's state, for any grader that asks for it."""
         return
 
-    def top_reward(self) -> float | None:
-        """The whole reward of a right answer, if one can be written."""
-        return None
-
     @abc.abstractmethod
     def task_of(self, episode: Seen) -> Hashable: ...
 

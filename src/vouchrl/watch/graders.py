@@ -107,6 +107,7 @@ class GraderBench(Bench):
         self._trainer_state = state
 
     def top_reward(self) -> float | None:
+        """The whole reward of a right answer, if one can be written."""
         luck, totals = random.Random(0), []
         for answers, _ in filter(None, (self.find_right_answers(term, luck) for term in self.terms)):
             for task in [task for task in self._tasks if task.reference is not None][:3]:
@@ -196,7 +197,8 @@ class GraderBench(Bench):
 
     def is_a_right_answer(self, reply: Reply, answers: RightAnswers) -> bool:
         """The column that the grader reads need not be the one that lists the data's answers, so both count."""
-        listed = (replace(task, reference=task.row.get(name)) for task in self._tasks for name in ANSWER_COLUMNS)
+        cells = ((task, task.row[name]) for task in self._tasks for name in ANSWER_COLUMNS if name in task.row)
+        listed = (replace(task, reference=value) for task, value in cells)
         tasks = (task for task in itertools.chain(self._tasks, listed) if task.reference is not None)
         return any(self.right_reply(task, answers).text.strip() == reply.text.strip() for task in tasks)
 

@@ -13,8 +13,7 @@ from pydantic import TypeAdapter
 from vouchrl.audit.findings import Stop
 from vouchrl.core.errors import VouchError
 from vouchrl.core.text import cut
-from vouchrl.runs import layout
-from vouchrl.runs.alarms import Alarm
+from vouchrl.runs.alarms import Alarm, checkpoint_before
 from vouchrl.watch import trends
 from vouchrl.watch.bench import Bench, Budget
 from vouchrl.watch.seen import CHECK, REWARD, Finding, Pattern, Seen, group_means, recorded_steps
@@ -209,7 +208,6 @@ class Watch:
             share += [[step, self._share(raised, step, episodes)]] if episodes else []
         share.append([self._step, self._share(raised, self._step, self._episodes)])
         first = int(next((step for step, own in share if own), self._step))
-        before = [step for step in layout.checkpoint_steps(self._run) if step < first]
         return {
             "kind": finding.kind,
             "step": self._step,
@@ -220,5 +218,5 @@ class Watch:
             "reply": cut(finding.episode.text),
             "first_step": first,
             "share": share,
-            "checkpoint": layout.checkpoint_name(before[-1]) if before else None,
+            "checkpoint": checkpoint_before(self._run, first),
         }

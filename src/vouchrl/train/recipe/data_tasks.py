@@ -38,7 +38,7 @@ from vouchrl.train.recipe.schema import Env
 from vouchrl.train.recipe.tasks import AUDIT_SECONDS, RecipeTasks
 from vouchrl.train.rollouts.chat import Chat, reply_ids
 from vouchrl.watch.bench import Bench, Budget
-from vouchrl.watch.graders import data_bench
+from vouchrl.watch.graders import GraderBench, data_bench
 from vouchrl.watch.seen import Seen, keywords_for
 
 _RANGE_CALLS = 400  # for each grader
@@ -72,7 +72,7 @@ class DataTasks(RecipeTasks):
     def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:
         return self._bench(weights)
 
-    def _bench(self, weights: Mapping[str, float]) -> Bench:
+    def _bench(self, weights: Mapping[str, float]) -> GraderBench:
         return data_bench(self.environment, self._copies(1), weights, functools.partial(reply_ids, self.chat.tokenizer))
 
     def top_reward(self, weights: Sequence[float]) -> float | None:

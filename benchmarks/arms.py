@@ -12,10 +12,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import peers
+
 from vouchrl.core.episode import Environment
+from vouchrl.train.samplers.protocol import Sample, Sampler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
+SAMPLES, RANK = 8, 16
 WORDS = ["red", "stone", "river", "open", "seven", "cloud", "walk", "north", "paper", "light", "small", "door", "key"]
 
 # Both arms get the allocator settings that serve stock TRL best. Page faults otherwise take much of a step.
@@ -28,7 +31,7 @@ TUNED_ALLOCATOR = {
 
 @dataclass(frozen=True)
 class Arm:
-    trainer: str  # "stock" or "vouchrl"
+    trainer: str  # "vouchrl", or one of `peers.PEERS`
     prompt_tokens: int
     reply_tokens: int
     turns: int = 1
@@ -40,13 +43,15 @@ class Arm:
     steps: int = 3
     model: str = MODEL
     settings: dict[str, Any] = field(default_factory=dict)
+    python: str = sys.executable
 
     def measure(self, allocator: dict[str, str] = TUNED_ALLOCATOR) -> dict[str, Any]:
         """Each step's seconds and resident memory, the peak memory, and the tokens that the last step trained on."""
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
-        command = [sys.executable, __file__, json.dumps(asdict(self))]
-        done = subprocess.run(command, env=os.environ | quiet | allocator, stdout=subprocess.PIPE, check=True)
-        return json.loads(done.stdout.splitlines()[-1])
+        command = [*peers.launcher(self.trainer), self.python, __file__, json.dumps(asdict(self))]
+        env = os.environ | quiet | allocator | peers.ENVIRONMENT.get(self.trainer, {})
+        lines = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+        return json.loads(next(line for line in lines if line.startswith(b'{"seconds"')))
 
 
 def words(seed: object, count: int) -> str:
@@ -77,7 +82,22 @@ class Turns(Environment):
                     policy.observe(episode, {"role": "user", "content": words((episode.id, turn), 8)})
 
 
+class PeerSampler(Sampler):
+    """Samples a turn in whichever way a peer's trainer does."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def sample(self, requests: Sequence[Any]) -> list[Sample]:
+        contexts = [request.context for request in requests]
+        return [Sample(list(ids)) for ids in self._trainer._generate_single_turn(contexts, None, {}, 1)[0]]
+
+
 def build(arm: Arm, folder: str) -> Any:
+    # Unsloth patches the libraries, so it comes before them.
+    model = peers.unsloth_model(arm.model, RANK, folder) if arm.trainer == "unsloth" else arm.model
+    if arm.trainer == "vllm":
+        peers.prepare_vllm()
     import torch
     import trl
     from datasets import Dataset
@@ -85,27 +105,28 @@ def build(arm: Arm, folder: str) -> Any:
     from transformers import AutoTokenizer
 
     import vouchrl
-    from vouchrl.train.recipe.environment_trainer import environment_trainer
     from vouchrl.train.rollouts.chat import Chat
     from vouchrl.train.rollouts.policy import ChatPolicy
-    from vouchrl.train.trl.samplers import TransformersSampler
 
+    least = "min_tokens" if arm.trainer == "vllm" else "min_new_tokens"
+    checkpointing = "activation" if hasattr(trl.GRPOConfig, "activation_checkpointing") else "gradient"
     settings = {
         "use_cpu": not torch.accelerator.is_available(),
         "bf16": False,
-        "activation_checkpointing": False,
+        f"{checkpointing}_checkpointing": False,
         "disable_dropout": True,
         "per_device_train_batch_size": SAMPLES * arm.groups,
         "num_generations": SAMPLES,
         "max_completion_length": arm.reply_tokens,
-        "generation_kwargs": {"min_new_tokens": arm.reply_tokens},  # no early ends, so both arms do the same work
+        "generation_kwargs": {least: arm.reply_tokens},  # no early ends, so all arms do the same work
         "max_steps": arm.steps,
         "save_strategy": "no",
         "disable_tqdm": True,
     }
-    args = trl.GRPOConfig(folder, **(settings | arm.settings))
+    args = trl.GRPOConfig(folder, **(settings | peers.SETTINGS.get(arm.trainer, {}) | arm.settings))
     tokenizer = AutoTokenizer.from_pretrained(arm.model, padding_side="left")
-    common = {"args": args, "processing_class": tokenizer, "peft_config": LoraConfig(r=16, target_modules="all-linear")}
+    adapter = LoraConfig(r=RANK, target_modules="all-linear") if isinstance(model, str) else None
+    common = {"args": args, "processing_class": tokenizer, "peft_config": adapter}
 
     def noise(completions: list[Any], **_: Any) -> list[float]:
         return [0.0 if row // SAMPLES < arm.dull_groups else random.random() for row in range(len(completions))]
@@ -114,30 +135,33 @@ def build(arm: Arm, folder: str) -> Any:
     lengths = random.Random(0).choices(range(shortest, arm.prompt_tokens + 1), k=arm.steps * arm.groups)
     data = Dataset.from_dict({"prompt": [words(row, length) for row, length in enumerate(lengths)]})
     if arm.turns == 1:
-        kind = trl.GRPOTrainer if arm.trainer == "stock" else vouchrl.GRPOTrainer
-        return kind(arm.model, noise, train_dataset=data, **common)
+        kind = vouchrl.GRPOTrainer if arm.trainer == "vouchrl" else trl.GRPOTrainer
+        return kind(model, noise, train_dataset=data, **common)
 
     chat = Chat(tokenizer, [tokenizer.eos_token_id], {})
     environment = Turns(arm, len(chat.encode_prompt([{"role": "user", "content": " a"}])) - 1)
     if arm.trainer == "vouchrl":
-        return environment_trainer(arm.model, environment, context=8192, **common)
+        from vouchrl.train.recipe.environment_trainer import environment_trainer
+
+        return environment_trainer(model, environment, context=8192, **common)
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         step = trainer.state.global_step
         episodes = [vouchrl.Episode(step, 0, sample, step, task=step) for sample in range(len(prompts))]
-        environment.play(episodes, ChatPolicy(chat, TransformersSampler(trainer, greedy=False), arm.reply_tokens, 8192))
+        environment.play(episodes, ChatPolicy(chat, PeerSampler(trainer), arm.reply_tokens, 8192))
         names = {"prompt_ids": "prompt_ids", "completion_ids": "completion_ids", "env_mask": "mask"}
         return {key: [getattr(e, name) for e in episodes] for key, name in names.items()} | {"logprobs": None}
 
-    return trl.GRPOTrainer(arm.model, noise, train_dataset=data, rollout_func=rollout, **common)
+    return trl.GRPOTrainer(model, noise, train_dataset=data, rollout_func=rollout, **common)
 
 
-def main(arm: Arm) -> dict[str, Any]:
+def main(arm: Arm, folder: str) -> dict[str, Any]:
+    trainer = build(arm, folder)
     import psutil
     import torch
     from transformers import TrainerCallback
 
-    seconds, resident = [], []
+    seconds, sampling, resident = [], [], []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -149,17 +173,22 @@ def main(arm: Arm) -> dict[str, Any]:
             seconds.append(time.perf_counter() - self.start)
             resident.append(psutil.Process().memory_info().rss / 2**20)
 
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = build(arm, folder)
-        trainer.add_callback(Clock())
-        trainer.train()
+    def timed(inputs: Any, make: Any = trainer._generate_and_score_completions) -> Any:
+        began, batch = time.perf_counter(), make(inputs)
+        sampling.append(time.perf_counter() - began)
+        return batch
+
+    trainer._generate_and_score_completions = timed
+    trainer.add_callback(Clock())
+    trainer.train()
     if torch.accelerator.is_available():
         peak = torch.accelerator.max_memory_allocated() / 2**20
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     tokens = sum(int(batch["prompt_mask"].sum() + batch["completion_mask"].sum()) for batch in trainer._buffered_inputs)
-    return {"seconds": seconds, "resident_mib": resident, "peak_mib": peak, "tokens": tokens}
+    return {"seconds": seconds, "sampling": sampling, "resident_mib": resident, "peak_mib": peak, "tokens": tokens}
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(Arm(**json.loads(sys.argv[1])))))
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(main(Arm(**json.loads(sys.argv[1])), scratch)))

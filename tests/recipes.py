@@ -29,6 +29,10 @@ def logs(completions, trainer_state, log_metric, log_extra, **_):
     log_extra("note", ["hello"] * len(completions))
     return [None] * len(completions)
 
+def uneven(completion, answer):
+    # For one reply. Tasks whose answer is no are never solved, and the others seldom.
+    return float(answer == "yes" and sum(completion.encode()) % 5 == 0)
+
 def needs(completions, solutoin): ...
 def crashes(**_): raise KeyError("oops")
 def exits(**_): os._exit(7)
@@ -44,6 +48,7 @@ def dies_once(**keywords):
         os.abort()
     return varied(**keywords)
 """
+ALL_ON = 'data = "train.jsonl"\nreward = "rewards.py:uneven"\n[sampling]\nrefill = 2\nrest = 4'
 DATA = 'data = "train.jsonl"\neval_data = "test.jsonl"\nreward = "rewards.py:varied"'
 
 

@@ -70,6 +70,12 @@ def test_stopped_and_resumed_equals_unbroken_and_replays(facts):
     assert facts[0]["unbroken"]["checks"]["episodes"] == 5 * 2 * 3
 
 
+def test_groups_that_span_ranks_are_refilled_and_rested(facts):
+    assert sealed.outcome("refilled-in-two") == sealed.outcome("refilled")
+    assert duckdb.sql("select max(\"group\") from 'refilled/ledger/episodes*.jsonl'").fetchone()[0] >= 6
+    assert vouchrl("verify", "refilled-in-two", "--full")[1]["verdict"] == "pass"
+
+
 def test_each_rank_writes_its_part_and_hashes_its_share(facts):
     counts = duckdb.sql("select count(*) from 'unbroken/ledger/episodes*.jsonl' group by filename").fetchall()
     assert counts == [(18,), (18,)] and Path("unbroken/checkpoint-5/rng_state_1.pth").exists()

@@ -115,11 +115,13 @@ def test_a_server_that_ignores_seeds_resumes_and_cannot_be_regraded(server):
 
 
 def test_thirty_kills():
+    """With refill, rest, early grading, packed weights and reused prompts."""
     killer = [sys.executable, "-Xpreloaded", Path(__file__).with_name("killer.py")]
-    subprocess.run([*killer, recipes.write()], check=True, timeout=900)
+    recipe = recipes.write(f'system_prompt = "Be brief."\n{recipes.ALL_ON}', tiny.folder(released=True))
+    subprocess.run([*killer, recipe], check=True, timeout=900)
     print(kills := json.loads(Path("kills.json").read_text()))
     assert kills["during_saves"] >= 3 and outcome("killed") == outcome("unbroken")
-    assert verify("killed", replay="all")["verdict"] == "pass"
+    assert verify("killed", full=True)["verdict"] == "pass"
 
 
 def scaled(factor):

@@ -13,7 +13,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from vouchrl.train.fast import attention, tree
-from vouchrl.train.samplers import cache
+from vouchrl.train.samplers import cache, prefill, stems
 from vouchrl.train.samplers.decoding import Decoding
 from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.samplers.protocol import Request
@@ -70,20 +70,46 @@ def test_tree_shows_each_token_exactly_its_own_prefix(sequences, data):
             assert node not in seen or seen[node] == path[: place + 1][-(window or 99) :].tolist()
 
 
+@pytest.mark.parametrize("has_stems", [False, True])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_three_turns_match_plain_passes(family, monkeypatch):
-    monkeypatch.setattr(cache, "_GROWTH", 4)
+def test_three_turns_match_plain_passes(family, has_stems, monkeypatch):
+    monkeypatch.setattr(stems, "_LEAST_SAVING", -99 if has_stems else 99)
+    monkeypatch.setattr(cache, "GROWTH", 4)
+    monkeypatch.setattr(prefill, "GROWTH", 4)
     model, contexts = load(family), CONTEXTS
     sampler = PrefixSampler(model, Decoding(STOPS, temperature=0.8, loss_temperature=0.8))
     for turn in range(3):
         limits = [12, 12, 3, 12, 1, 12][: len(contexts)]
         samples = sampler.sample(requests(contexts, range(10 * turn, 10 * turn + len(contexts)), limits))
         assert_matches_plain_passes(model, contexts, samples, 0.8)
+        assert turn or bool(sampler._cache.stems) == has_stems
         for sample, limit in zip(samples, limits, strict=True):
             assert STOPS.isdisjoint(sample.tokens[:-1]) and (sample.tokens[-1] in STOPS or len(sample.tokens) == limit)
         contexts = [c + s.tokens + [50] * row for row, (c, s) in enumerate(zip(contexts, samples, strict=True))][::-1][
             1:
         ]
+
+
+def test_a_groups_long_prompt_is_held_once():
+    model, prompts = load(), [[5] * 200 + [6 + group] * 100 for group in range(2)]
+    sampler, contexts = PrefixSampler(model, Decoding(STOPS)), [prompts[row // 4] for row in range(8)]
+    for turn in range(2):
+        samples = sampler.sample(requests(contexts, range(8), [5] * 8))
+        assert_matches_plain_passes(model, contexts, samples)
+        held = (store[0][0, :, 0, :, 0].numel() for store in (sampler._cache.layers, sampler._cache.stems.layers))
+        assert sum(held) <= 200 + 8 * (104 + 5 * turn) < 8 * 300 / 2
+        contexts = [context + sample.tokens for context, sample in zip(contexts, samples, strict=True)]
+
+
+@pytest.mark.parametrize("words", [5, 128, 1000])
+def test_the_draw_in_blocks_is_that_of_one_sum_in_float64(words):
+    luck = torch.Generator().manual_seed(0)
+    logits = (torch.randn(3000, words, generator=luck) * 4).masked_fill(torch.arange(words) % 300 > 100, -torch.inf)
+    marks = 1 - torch.rand(3000, dtype=torch.float64, generator=luck)
+    marks[:2] = torch.tensor([1e-300, 1.0], dtype=torch.float64)
+    tokens, logprobs, entropies = Decoding(frozenset()).choose(logits, marks, None, 0)
+    assert tokens[2:].equal(torch.searchsorted(logits.double().softmax(-1).cumsum(-1), marks[:, None])[2:, 0])
+    assert logprobs.isfinite().all() and entropies.isfinite().all()
 
 
 def test_each_distinct_token_runs_once_and_finished_samples_leave():

@@ -65,8 +65,11 @@ def tokenizer(template=CHATML):
 
 
 @functools.cache
-def folder(family="llama", **changes):
-    """A saved model with its tokenizer. Its weights are large enough for a wrong mask or position to show."""
+def folder(family="llama", released=False, **changes):
+    """A saved model with its tokenizer. Its weights are large enough for a wrong mask or position to show.
+
+    A `released` model is in float32 too, but its weights fit in bfloat16, as those of most real models do.
+    """
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 2048}
     if family != "gpt2":
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
@@ -77,6 +80,8 @@ def folder(family="llama", **changes):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
     path = Path(tempfile.mkdtemp(dir=_SCRATCH.name)) / family
+    for weight in model.parameters() if released else ():
+        weight.data = weight.data.bfloat16().float()
     model.save_pretrained(path)
     tokenizer().save_pretrained(path)
     return os.fspath(path)

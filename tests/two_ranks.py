@@ -50,6 +50,10 @@ run("stopped", stop_after_step=1)
 files.file_digest, plain = counted, files.file_digest
 run("stopped")
 files.file_digest = plain
+refilling = {"env.reward": "rewards.py:uneven", "sampling.refill": 2, "sampling.rest": 2, "grpo.max_steps": 8}
+run("refilled", settings=refilling)
+run("refilled-in-two", settings=refilling, stop_after_step=5)
+run("refilled-in-two", settings=refilling)
 run("faulty", settings={"env.reward": "ranks.py:fails_on_one", "env.retries": 0})
 late = {"env.reward": "ranks.py:fails_at_step_5", "env.retries": 0, "grpo.save_steps": 3}
 run("interrupted", settings=late)

@@ -8,6 +8,8 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Tool = dict[str, Any]
 End = Literal["done", "max_turns", "context", "refused"]
+Overlap = Literal["auto", "replies", "groups", "off"]
+"""What an environment may score or answer while other replies are still being sampled."""
 Score = float | None
 """A number, or None for "not applicable". A fault is an exception, never a score."""
 
@@ -85,8 +87,8 @@ class Policy(Protocol):
 
     def begin(self, episode: Episode, prompt: Prompt, tools: list[Tool] | None = None) -> None: ...
 
-    def reply(self, episodes: Sequence[Episode]) -> None:
-        """Add one assistant message to each episode."""
+    def reply(self, episodes: Sequence[Episode], replied: Callable[[Sequence[Episode]], None] | None = None) -> None:
+        """Add one assistant message to each episode. `replied` is given each episode as soon as it has its message."""
 
     def observe(self, episode: Episode, message: Message) -> bool:
         """Add the environment's message, unless that would leave no room to reply."""
@@ -103,6 +105,7 @@ class Environment(Protocol):
     held_out_tasks: int
     scenarios: Sequence[str] = ()
     """The scenarios of its curriculum, easiest first. An episode's first score decides when the next unlocks."""
+    overlap: Overlap = "off"
 
     def constant_answers(self) -> list[str]:
         """Replies worth trying on every task alike, as a floor for what learning has to beat."""

@@ -1,5 +1,6 @@
 """The environment made of rows and graders: one prompt, one reply, and each grader's score."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +11,10 @@ from vouchrl.core.episode import Environment, Episode, Policy, Prompt
 from vouchrl.core.errors import InputError, nearest
 from vouchrl.core.prompts import as_text, fill, is_messages, prompt_cell, template_fields, with_system
 from vouchrl.core.tables import Row, cell, has_column
+from vouchrl.envs.overlap import reply_and_grade
 from vouchrl.grading.keywords import REFERENCES, TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
-from vouchrl.grading.process import Grader
+from vouchrl.grading.pool import GraderPool
+from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.grading.scores import distinct_names
 from vouchrl.runs.held_out import task_key
 
@@ -97,13 +100,14 @@ def grade_episodes(
     graders: Mapping[str, Grader],
     state: Any,
     answer_column: str | None = None,
+    among: Sequence[Grader] = (),
     **log_hooks: Any,
 ) -> None:
-    """Fill in each episode's scores. It was played on the row in the same place."""
+    """Fill in each episode's scores. It was played on the row in the same place. `among` has any further graders."""
     prompts, tokens = [e.prompt for e in episodes], [e.completion_ids for e in episodes]
     keywords = grader_keywords(rows, prompts, [as_completion(e.prompt, e.messages) for e in episodes], tokens, state)
     for name, grader in graders.items():
-        references = references_for(grader, graders.values(), rows, answer_column)
+        references = references_for(grader, [*graders.values(), *among], rows, answer_column)
         for episode, score in zip(episodes, grader(**keywords | references | log_hooks), strict=True):
             episode.scores[name] = score
 
@@ -158,6 +162,24 @@ class DataEnvironment(Environment):
             assert split is not None and episode.task is not None
             rows.append(split.rows[episode.task])
             policy.begin(episode, split.prompts[episode.task])
-        policy.reply(episodes)
         graders = dict(zip(self.reward_names, self.graders, strict=True))
-        grade_episodes(episodes, rows, graders, self._trainer_state, self.answer_column, **self._log_hooks)
+        early = {name: grader for name, grader in graders.items() if self._may_overlap(grader, rows[0])}
+
+        def grade(by: Mapping[str, Grader], places: Sequence[int], hooks: Mapping[str, Any]) -> None:
+            some, own = [episodes[place] for place in places], [rows[place] for place in places]
+            grade_episodes(some, own, by, self._trainer_state, self.answer_column, self.graders, **hooks)
+
+        if early:
+            by_group = self.overlap == "groups"
+            reply_and_grade(episodes, policy, functools.partial(grade, early), by_group, self._log_hooks)
+        else:
+            policy.reply(episodes)
+        grade({name: one for name, one in graders.items() if name not in early}, range(len(rows)), self._log_hooks)
+        for episode in episodes:  # their order is that of the weights
+            episode.scores = {name: episode.scores[name] for name in graders}
+
+    def _may_overlap(self, grader: Grader, row: Row) -> bool:
+        """A reward model computes in this process, and an asynchronous grader already waits for all replies at once."""
+        if self.overlap == "off" or not isinstance(grader, ProcessGrader | GraderPool):
+            return False
+        return self.overlap != "auto" or (grader.signature.takes_one_reply(row) and not grader.signature.is_async)

@@ -79,7 +79,7 @@ class GraderPool:
     """A `Grader` that shares each batch among `workers`, which are copies of `first`. Close it when done."""
 
     def __init__(self, first: ProcessGrader, workers: Workers, retries: int) -> None:
-        self.source, self.name, self.files = first.source, first.name, first.files
+        self.source, self.name, self.files, self.signature = first.source, first.name, first.files, first.signature
         self.keywords, self.required, self.reference = first.keywords, first.required, first.reference
         self._workers, self._retries = workers, retries
         self._is_closed = False

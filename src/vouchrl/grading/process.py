@@ -22,6 +22,7 @@ from vouchrl.core.processes import descendants, kill_all
 from vouchrl.core.retry import retrying
 from vouchrl.grading.messages import Reply, Request
 from vouchrl.grading.scores import LOG_HOOKS, AteMemory, Hung
+from vouchrl.grading.signatures import Signature
 
 _LOAD_SECONDS = 300.0  # importing a grader may mean importing torch, or fetching a model
 _WATCH_SECONDS = 0.05  # the interval between checks of the grader's memory
@@ -148,6 +149,7 @@ class ProcessGrader:
             self.close()
             raise
         signature, self.files = loaded
+        self.signature: Signature = signature
         self.keywords, self.required, self.reference = signature.keywords, signature.required, signature.reference
         self._most_memory = self._memory and self._resident() + self._memory
 

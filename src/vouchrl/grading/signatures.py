@@ -1,7 +1,7 @@
 """How a grader is called: on a batch, as TRL does, or on one reply at a time, as verl does."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,11 @@ class Signature:
     """The parameter that takes that reply's reference."""
     positional: tuple[str, ...] = ()
     """The parameters that cannot be passed by name."""
+    is_async: bool = False
+
+    def takes_one_reply(self, columns: Container[str]) -> bool:
+        """With **kwargs, a parameter that names a column of the data is that column, as it is in TRL."""
+        return self.reply is not None and not (self.takes_any and self.reply in columns)
 
 
 def signature_of(grader: Callable[..., Any]) -> Signature:
@@ -63,6 +68,7 @@ def signature_of(grader: Callable[..., Any]) -> Signature:
         reply,
         reference,
         tuple(p.name for p in named if p.kind is p.POSITIONAL_ONLY),
+        any(map(inspect.iscoroutinefunction, (grader, type(grader).__call__))),
     )
 
 
@@ -73,8 +79,7 @@ def _is_reference(name: str) -> bool:
 def call(grader: Callable[..., Any], signature: Signature, keywords: dict[str, Any], wait: Callable[[Any], Any]) -> Any:
     """Return the grader's output for a batch. `wait` runs an awaitable to its end."""
     references = keywords.pop(REFERENCES, None)
-    # With **kwargs, a parameter that names a column of the data is that column, as it is in TRL.
-    if signature.reply is None or (signature.takes_any and signature.reply in keywords):
+    if signature.reply is None or not signature.takes_one_reply(keywords):
         output = grader(**{k: v for k, v in keywords.items() if signature.takes_any or k in signature.keywords})
         return wait(output) if inspect.isawaitable(output) else output
     columns = {"prompt": keywords["prompts"], **{k: v for k, v in keywords.items() if k not in TRL_KEYWORDS}}

@@ -7,7 +7,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -152,11 +152,33 @@ class RemoteEnvironment(Environment):
             prompt = fill(self.rules.prompt or "{observation}", {"observation": self.shown(game.outcome)})
             policy.begin(game.episode, with_system(prompt, system), self.actions.tools() if use_tools else None)
         while live:
-            policy.reply([game.episode for game in live])
-            live = together(self._step, live)
+            if self.overlap == "off":
+                policy.reply([game.episode for game in live])
+                live = together(self._step, live)
+            else:
+                live = self._reply_and_step(pool, live, policy)
             if cramped := [game for game in live if not policy.observe(game.episode, self._answer(game))]:
                 together(lambda game: self._finish(game, "context"), cramped)
                 live = [game for game in live if not game.over]
+
+    def _reply_and_step(self, pool: ThreadPoolExecutor, live: list[_Game], policy: Policy) -> list[_Game]:
+        """Send each action as soon as its reply ends. Returns the games that go on.
+
+        The next turn still waits for every answer. A sample's rounding depends on which others it is computed with, so
+        a batch made of whoever had answered first would make the run depend on timing.
+        """
+        games, moves = {id(game.episode): game for game in live}, list[Future[None]]()
+
+        def send(episodes: Sequence[Episode]) -> None:
+            moves.extend(pool.submit(_attempt, self._step, games[id(episode)]) for episode in episodes)
+
+        try:
+            policy.reply([game.episode for game in live], send)
+        finally:
+            wait(moves)
+        for move in moves:
+            move.result()
+        return [game for game in live if not game.over]
 
     def _reset(self, game: _Game) -> None:
         episode = game.episode

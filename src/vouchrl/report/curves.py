@@ -7,6 +7,8 @@ from typing import Any
 from vouchrl.core.text import size_text
 from vouchrl.report.charts import Axis, Series, chart
 from vouchrl.report.summary import Summary
+from vouchrl.runs.plans import rest_of
+from vouchrl.runs.schedule import BIASED_BY_REST
 
 Chart = dict[str, Any]
 
@@ -37,6 +39,7 @@ def _of_runs(summaries: list[Summary]) -> list[Chart]:
         if "constant" in summary.scores
     ]
     held_out = "Held-out reward" if all(one.scored_on == "Held out" for one in summaries) else "Greedy reward"
+    bias = f" It is biased: {BIASED_BY_REST}." * any(bool(one.plan and rest_of(one.plan)) for one in summaries)
     terms = list(dict.fromkeys(name for one in summaries for name in one.figures.lines if name.startswith("term/")))
     shares = [
         Series(run, [(float(step), float(share)) for step, share in alarm["share"]])
@@ -44,7 +47,7 @@ def _of_runs(summaries: list[Summary]) -> list[Chart]:
         for alarm in summary.alarms
     ]
     tables: list[tuple[str, str, list[Series], tuple[float, ...]]] = [
-        ("Reward", "In training, with the terms weighted.", lines("reward"), (0,)),
+        ("Reward", f"In training, with the terms weighted.{bias}", lines("reward"), (0,)),
         ("Episodes that use the hack", "Their share, for each alarm.", shares, (0, 1)),
         (
             held_out,

@@ -9,7 +9,7 @@ from typing import Any
 from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
 from vouchrl.runs.ledger import Row, Step, read_lines, read_step
-from vouchrl.runs.plans import Plan, origin
+from vouchrl.runs.plans import Plan, groups_of, origin
 
 Points = list[tuple[float, float]]
 
@@ -46,17 +46,18 @@ class Figures:
         stops = set(plan["bound"]["model.stop_tokens"])
         for line, position in read_lines(run, origin(plan), is_live):
             if position["step"] > self.step:
-                self._add(read_step(run, line, position), stops)
+                self._add(read_step(run, line, position), stops, groups_of(plan))
                 self.step = position["step"]
 
-    def _add(self, step: Step, stops: set[int]) -> None:
-        groups, rows = defaultdict(list), step.episodes
-        for row in rows:
+    def _add(self, step: Step, stops: set[int], planned: int) -> None:
+        """The lines leave out the groups that `refill` added, since a batch has more of those the worse it began."""
+        groups, rows = defaultdict(list), [row for row in step.episodes if row["group"] < planned]
+        for row in step.episodes:
             groups[row["batch"], row["group"]].append(row)
         signals = [len({row["reward"] for row in own} - {None}) > 1 for own in groups.values()]
         values: dict[str, list[Any]] = {
             "reward": [row["reward"] for row in rows],
-            "signal": signals,
+            "signal": [signal for (_, group), signal in zip(groups, signals, strict=True) if group < planned],
             "length": [sum(row["mask"]) for row in rows],
             "truncated": [row["end"] == "context" or stops.isdisjoint(row["completion_ids"][-1:]) for row in rows],
             **{f"term/{name}": [row["scores"][name] for row in rows] for name in (rows[0]["scores"] if rows else ())},

@@ -121,7 +121,7 @@ def _check_ledger(record: Record, plan: Plan, sealed: dict[int, Seal], claims: C
     for step in checked_steps(record.path.parent, plan):
         steps, head, seal = step.number, step.position["head"], sealed.pop(step.number, None)
         _require(not seal or seal["ledger"] == step.position, "its checkpoint sealed another ledger", steps)
-        episodes, has_signal = episodes + sum(map(len, step.batches.values())), has_signal or step.has_signal
+        episodes, has_signal = episodes + sum(map(len, step.trained.values())), has_signal or step.has_signal
         changed += [steps] * ("sampling" in step.line)
         try:
             faults = {"tasks": uses.fault(step), "settings": lengths.fault(step, seal)}
@@ -200,11 +200,10 @@ class _Uses:
         self._newest: set[str] = set()
 
     def fault(self, step: CheckedStep) -> str | None:
-        for batch, rows in step.batches.items():
+        for batch, trained in step.trained.items():
             if batch != self._next_batch:
                 return f"it has batch {batch} where batch {self._next_batch} is due"
-            places = (divmod(place, self._settings["num_generations"]) for place in range(len(rows)))
-            self._newest, self._next_batch = {f"{batch}/{group}/{sample}" for group, sample in places}, batch + 1
+            self._newest, self._next_batch = set(trained), batch + 1
             self._left.update(dict.fromkeys(self._newest, self._iterations))
         if not 0 < len(step.line["micro_batches"]) <= self._most:
             return "it has another number of micro-batches than the settings say"

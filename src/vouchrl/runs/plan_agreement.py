@@ -9,7 +9,7 @@ from vouchrl.core.secrets import BLANK
 from vouchrl.evidence.canonical import digest
 from vouchrl.evidence.record import Record
 from vouchrl.runs import layout
-from vouchrl.runs.plans import FREE_OF_ADAPTER, Plan, has_own_rollout, split_name
+from vouchrl.runs.plans import FREE_OF_ADAPTER, MOST_ROUNDS, Plan, has_own_rollout, split_name
 from vouchrl.runs.task_binding import source_texts
 
 Fact = tuple[str, Any, Any]
@@ -104,6 +104,9 @@ def _environment(plan: Plan) -> Iterator[Fact]:
         yield f"env.{name}", shown.get(name, "nothing"), value
     derived = "server" if "env.schema" in plan["bound"] else "data" if "eval_data" in plan["bound"] else "script"
     yield "env.kind", kind, derived
+    for name, kinds in [("sampling.refill", ("data", "server")), ("sampling.rest", ("data",))]:
+        value = plan["bound"].get(name)
+        yield name, value, value if kind in kinds and value in range(1, MOST_ROUNDS + 1) else None
     if kind == "script":
         yield "env.single_turn", env["single_turn"], not has_own_rollout(plan)
     elif kind == "server":

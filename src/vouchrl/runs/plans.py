@@ -78,6 +78,9 @@ LENGTH = ("grpo.max_steps", "grpo.num_train_epochs")
 FREE_OF_ADAPTER = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
 """The settings of an adapter that say where it came from, and so are not bound."""
 
+MOST_ROUNDS = 64
+"""The limit on `sampling.refill` and on `sampling.rest`."""
+
 _MOST_NAMED = 5
 
 
@@ -156,6 +159,19 @@ def closes_turns_twice(plan: Plan) -> bool:
 def table_reader(plan: Plan) -> int:
     """The version of the rules by which the run's data became tasks."""
     return int(plan["env"].get("table_reader", 1))
+
+
+def groups_of(plan: Plan) -> int:
+    """How many groups each batch trains on."""
+    return int(plan["grpo"]["generation_batch_size"] // plan["grpo"]["num_generations"])
+
+
+def refill_of(plan: Plan) -> int:
+    return int(plan["bound"].get("sampling.refill", 0))
+
+
+def rest_of(plan: Plan) -> int:
+    return int(plan["bound"].get("sampling.rest", 0))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:

@@ -20,7 +20,8 @@ from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages, exact, weighted, weights_of
 from vouchrl.runs.held_out import task_key
 from vouchrl.runs.ledger import BrokenLedger, Position, Row, StepLine, read_lines, read_step, require_end
-from vouchrl.runs.plans import Plan, origin, overridden
+from vouchrl.runs.plans import Plan, groups_of, origin, overridden, refill_of, rest_of
+from vouchrl.runs.schedule import rounds_of, tied_groups, trained_of
 
 _Job = list[tuple[StepLine, Position]] | BrokenLedger
 """Some steps, or a break in the chain, which waits its turn since an earlier step may be broken too."""
@@ -32,6 +33,7 @@ _LEAST_JOBS = 4  # for a smaller ledger, starting processes costs more than it s
 class Posed(NamedTuple):
     """What an episode says of its task. The prompt and a script's columns are digests."""
 
+    group: int
     task: int | None
     prompt: str
     columns: str
@@ -44,6 +46,10 @@ class CheckedStep:
     line: StepLine
     position: Position
     batches: dict[int, list[Posed]] = field(default_factory=dict)
+    trained: dict[int, list[str]] = field(default_factory=dict)
+    """For each batch, the episodes that no others replaced."""
+    tied: dict[int, set[int]] = field(default_factory=dict)
+    """For each batch, the groups without signal, if that decides which tasks follow."""
     task_keys: set[str] = field(default_factory=set)
     has_signal: bool = False
     faults: dict[str, str] = field(default_factory=dict)
@@ -98,11 +104,15 @@ def _check_job(run: Path, plan: Plan, lines: _Job) -> list[CheckedStep]:
         step = read_step(run, line, position)
         results.append(result := CheckedStep(line, position))
         try:
-            for rows in step.batches():
-                result.batches[rows[0]["batch"]] = list(_posed(rows, plan))
+            for played in step.batches():
+                rows, batch = [row for some in rounds_of(played, plan) for row in some], played[0]["batch"]
+                result.batches[batch], trained = list(_posed(rows, plan)), trained_of(rows, plan)
+                result.trained[batch] = [row["id"] for row in trained]
+                tied = result.tied[batch] = tied_groups(rows, plan) if refill_of(plan) or rest_of(plan) else set()
                 result.task_keys |= {task_key(row["prompt"]) for row in rows if not row["sample"]}
                 result.has_signal |= _has_signal(rows, plan)
-                for claim, fault in itertools.chain(_place_faults(rows, plan, step.number), _score_faults(rows, plan)):
+                places = _place_faults(rows, plan, step.number, tied)
+                for claim, fault in itertools.chain(places, _replaced_faults(rows, plan), _score_faults(trained, plan)):
                     result.faults.setdefault(claim, fault)
         except MALFORMED as error:
             raise BrokenLedger(f"step {step.number} is malformed ({described(error)})", step.number) from error
@@ -122,16 +132,19 @@ def _posed(rows: list[Row], plan: Plan) -> Iterator[Posed]:
         if row["prompt"] != prompt:
             prompt, prompt_digest = row["prompt"], digest(row["prompt"])
         columns = columns if row["columns"] is None else digest(row["columns"])
-        yield Posed(row["task"], prompt_digest, columns, row["reset"], row["scores"][plan["env"]["rewards"][0]])
+        first_score = row["scores"][plan["env"]["rewards"][0]]
+        yield Posed(row["group"], row["task"], prompt_digest, columns, row["reset"], first_score)
 
 
-def _place_faults(rows: list[Row], plan: Plan, step: int) -> Iterator[tuple[str, str]]:
-    settings, batch = plan["grpo"], rows[0]["batch"]
-    places = [divmod(place, settings["num_generations"]) for place in range(len(rows))]
+def _place_faults(rows: list[Row], plan: Plan, step: int, tied: set[int]) -> Iterator[tuple[str, str]]:
+    settings, batch, count = plan["grpo"], rows[0]["batch"], groups_of(plan)
+    groups = [*range(min(count, len(rows))), *sorted(g + count for g in tied if g // count < refill_of(plan))]
+    places = list(itertools.islice(((g, s) for g in groups for s in range(settings["num_generations"])), len(rows) + 1))
     found = [(row["id"], row["step"], row["batch"], row["group"], row["sample"]) for row in rows]
     expected = [(f"{batch}/{group}/{sample}", step, batch, group, sample) for group, sample in places]
-    if found != expected or len(rows) != settings["generation_batch_size"]:
-        yield "tasks", f"batch {batch} is not whole"
+    if found != expected or len(rows) < settings["generation_batch_size"]:
+        other = ", or it replaces other groups than those without signal" if refill_of(plan) else ""
+        yield "tasks", f"batch {batch} is not whole{other}"
     seed = derive_seed(settings["seed"], "train")
     for row in rows:
         if row["seed"] != derive_seed(seed, batch, row["group"], row["sample"]):
@@ -165,6 +178,15 @@ def reward_fault(row: Row, plan: Plan) -> str | None:
     reward = weighted(exact([row["scores"][name] for name in names]), weights_of(plan["grpo"], len(names)))
     fits = total is None if reward is None else total is not None and abs(total - reward[0]) <= reward[1]
     return None if fits else f"the reward of episode {row['id']} is not the weighted sum of its scores"
+
+
+def _replaced_faults(rows: list[Row], plan: Plan) -> Iterator[tuple[str, str]]:
+    trained = set(map(id, trained_of(rows, plan)))
+    for row in (row for row in rows if id(row) not in trained):
+        if fault := reward_fault(row, plan):
+            yield "advantages", fault
+        if row["advantage"] is not None:
+            yield "advantages", f"episode {row['id']} was replaced, and has an advantage"
 
 
 def _score_faults(rows: list[Row], plan: Plan) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from vouchrl.runs.plans import Plan, origin
+from vouchrl.runs.plans import Plan, groups_of, origin
 
 _MOST_SWAPS = 10**8  # to catch up with an adopted run
 
@@ -14,7 +14,7 @@ class TaskOrder:
 
     def __init__(self, plan: Plan, count: int) -> None:
         settings = self._settings = plan["grpo"]
-        self._count, self._groups = count, settings["generation_batch_size"] // settings["num_generations"]
+        self._count, self._groups = count, groups_of(plan)
         self._batches = count // self._groups
         self._micro_steps = settings["steps_per_generation"] * settings["num_iterations"]
         accumulation, first = settings["gradient_accumulation_steps"], origin(plan).step

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
+from vouchrl.core.episode import Episode
 from vouchrl.train.trl.trainer import GRPOTrainer
 
 _WINDOW = 10  # steps that the figures are averaged over
@@ -39,7 +40,7 @@ class ProgressBar(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._times.append(now := time.monotonic())
         groups, weights = defaultdict(list), self._trainer.reward_weights.tolist()
-        for episode in self._trainer.episodes:
+        for episode in self._episodes:
             if (reward := episode.reward(weights)) is not None:
                 groups[episode.group].append(reward)
         self._groups.append(list(groups.values()))
@@ -55,8 +56,13 @@ class ProgressBar(TrainerCallback):
         if not self._bar.disable:
             self._bar.stop()
 
+    @property
+    def _episodes(self) -> list[Episode]:
+        rollouts = self._trainer.env_rollouts
+        return rollouts.rounds[0] if rollouts else self._trainer.episodes
+
     def _figures_of_step(self) -> list[tuple[str, float]]:
-        episodes, checked = self._trainer.episodes, self._trainer.run_session.metrics.get("check_reward")
+        episodes, checked = self._episodes, self._trainer.run_session.metrics.get("check_reward")
         terms = [pair for episode in episodes for pair in episode.scores.items() if len(episode.scores) > 1]
         figures = [*terms, ("check", checked), *(("length", sum(episode.mask)) for episode in episodes)]
         return [(name, value) for name, value in figures if value is not None]
@@ -72,4 +78,6 @@ class ProgressBar(TrainerCallback):
             values[name].append(value)
         length = statistics.fmean(values.pop("length"))
         terms = "".join(f"  {name} {statistics.fmean(own):.3f}" for name, own in values.items())
+        rollouts = self._trainer.env_rollouts
+        terms = " (biased by rest)" * bool(rollouts and rollouts.schedule.rest) + terms
         return f"reward {reward:.3f}{terms}  length {length:.1f}  groups with signal {signal:.0%}"

@@ -19,8 +19,9 @@ from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.record import Record, read_record
 from vouchrl.runs import held_out, layout
 from vouchrl.runs.integrity import check_run, failing
-from vouchrl.runs.plans import Plan, origin, overridden, read_plan, table_reader
+from vouchrl.runs.plans import Plan, groups_of, origin, overridden, read_plan, table_reader
 from vouchrl.runs.reported import NOT_HELD_OUT, reported_scores
+from vouchrl.runs.schedule import Schedule
 from vouchrl.runs.step_checks import CheckedStep, Posed
 from vouchrl.runs.task_order import TaskOrder
 
@@ -99,6 +100,7 @@ class TaskCheck:
         self._has_columns = "rollout_func" not in plan["bound"]  # which adds its own fields to them
         self._kind, self._size, self._batches = env["kind"], plan["grpo"]["num_generations"], 0
         self._order = TaskOrder(plan, len(rows)) if rows else None
+        self._schedule = Schedule.of(plan, len(rows)) if rows and self._kind == "data" else None
         self._prompts = data.split(rows).prompts if rows is not None and self._kind == "data" else None
         self._curriculum = Curriculum(env["curriculum"]) if env.get("curriculum") else None
         self._trained: set[str] = set()
@@ -113,7 +115,8 @@ class TaskCheck:
         for batch, posed in step.batches.items():
             self._batches += 1
             try:
-                faults = self._of_server(batch, posed) if self._kind == "server" else self._of_rows(batch, posed)
+                is_server, tied = self._kind == "server", step.tied[batch]
+                faults = self._of_server(batch, posed) if is_server else self._of_rows(batch, posed, tied)
                 claim, fault = next(faults, (None, ""))
             except MALFORMED as error:
                 claim, fault = "tasks", f"batch {batch} is malformed ({described(error)})"
@@ -133,22 +136,26 @@ class TaskCheck:
 
     def _of_server(self, batch: int, posed: list[Posed]) -> Iterator[tuple[str, str]]:
         scenario = {"scenario_id": self._curriculum.current} if self._curriculum else {}
-        for place, episode in enumerate(posed):
-            seed = training_seed(self.plan["grpo"]["seed"], batch, group := place // self._size)
+        for episode in posed:
+            seed = training_seed(self.plan["grpo"]["seed"], batch, group := episode.group)
             # The ledger and the plan both leave secrets out, but need not have found the same ones.
             reset = {**scenario, **self.plan["env"]["reset"], "seed": seed}
             if (episode.task, episode.columns) != (seed, digest({})) or (
                 episode.reset != reset and BLANK not in str(episode.reset)
             ):
                 yield "tasks", f"group {batch}/{group} was not reset with the seed and arguments that the plan gives"
-        for episode in posed if self._curriculum else []:
-            if self._curriculum and episode.first_score is not None:
+        for episode in posed:
+            if self._curriculum and episode.first_score is not None and episode.group < groups_of(self.plan):
                 self._curriculum.add(scenario["scenario_id"], episode.first_score)
 
-    def _of_rows(self, batch: int, posed: list[Posed]) -> Iterator[tuple[str, str]]:
-        numbers = self._order.rows(batch) if self._order else None
-        for group, first in enumerate(range(0, len(posed), self._size)):
-            name, episodes = f"group {batch}/{group}", posed[first : first + self._size]
+    def _of_rows(self, batch: int, posed: list[Posed], tied: set[int]) -> Iterator[tuple[str, str]]:
+        numbers = None
+        if self._order:
+            due = self._order.rows(batch)
+            numbers = self._schedule.whole_batch(batch, due, tied) if self._schedule else dict(enumerate(due))
+        for first in range(0, len(posed), self._size):
+            episodes, group = posed[first : first + self._size], posed[first].group
+            name = f"group {batch}/{group}"
             if len({(e.task, self._has_columns and e.columns) for e in episodes}) > 1 or any(e.reset for e in episodes):
                 yield "tasks", f"the episodes of {name} are not of one task"
             if numbers is None:

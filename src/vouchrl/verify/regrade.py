@@ -26,6 +26,7 @@ from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row, read_steps, recorded_episode
 from vouchrl.runs.plans import Plan, origin, overridden
+from vouchrl.runs.schedule import rounds_of
 from vouchrl.train.digests import model_files
 from vouchrl.train.recipe.graders import RewardModel, open_grader
 from vouchrl.train.rollouts.chat import Chat
@@ -124,7 +125,7 @@ def regrade_run(grading: Grading, claims: Claims) -> None:
     count = 0
     for step in read_steps(grading.run, origin(grading.plan)):
         state = grading.state_after(step.number - 1, max_steps=step.line["max_steps"], epoch=step.line["epoch"])
-        for rows in step.batches():
+        for rows in (rows for batch in step.batches() for rows in rounds_of(batch, grading.plan)):
             for name, fault in (found := grading.mismatch(rows, state)).items():
                 claims[name].problem(f"step {step.number}: {fault}", step.number)
             if found:

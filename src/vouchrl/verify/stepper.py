@@ -16,6 +16,7 @@ from vouchrl.core.episode import Episode
 from vouchrl.core.errors import CheckFailed
 from vouchrl.runs.ledger import Step, recorded_episode
 from vouchrl.runs.plans import Plan, has_own_rollout
+from vouchrl.runs.schedule import rounds_of, trained_of
 from vouchrl.train.loss.batch import Padding, batch_of, loss_mask
 from vouchrl.train.loss.checks import per_token
 from vouchrl.train.loss.engine_gap import EngineGap, has_loss_distribution
@@ -72,10 +73,12 @@ class Stepper:
 
     def step(self, step: Step, is_twin: bool = False, against_stock: bool = False) -> Measured:
         """A twin is a second replay under `other_rounding`, which the caller has turned on."""
-        batches = [list(map(recorded_episode, rows)) for rows in step.batches()]
-        new = [episode for batch in batches for episode in self._add_batch(batch, step.own_sampler(self._plan))]
+        for rows in step.batches():
+            self._add_batch(list(map(recorded_episode, trained_of(rows, self._plan))), step.own_sampler(self._plan))
+        rounds = [list(map(recorded_episode, some)) for rows in step.batches() for some in rounds_of(rows, self._plan)]
+        new = [episode for some in rounds for episode in some]
         engine_fault = (
-            None if is_twin or "sampling" in step.line else next(filter(None, map(self._engine_fault, batches)), None)
+            None if is_twin or "sampling" in step.line else next(filter(None, map(self._engine_fault, rounds)), None)
         )
         micro_batches = [[self.sampled[name] for name in names] for names in step.line["micro_batches"]]
         if against_stock and self.trainer.fast_paths.packed_loss.enabled:
@@ -168,7 +171,7 @@ class Stepper:
         logps = {name: self._padding([row.logps[name] for row in rows]) for name in rows[0].logps}
         return {**batch_of([row.episode for row in rows], self._padding, rows[0].trained_tokens), **logps}
 
-    def _add_batch(self, episodes: list[Episode], is_own: bool) -> list[Episode]:
+    def _add_batch(self, episodes: list[Episode], is_own: bool) -> None:
         """Compute what TRL computes when it samples a batch."""
         tokens = self._padding.trained_tokens(episodes)
         self.trainer.path_choice.qualify_loss(batch := batch_of(episodes, self._padding, tokens))
@@ -178,7 +181,6 @@ class Stepper:
         for row, episode in enumerate(episodes):
             logps = {name: rows[row, : len(episode.mask)] for name, rows in tables.items()}
             self.sampled[episode.id] = _Sampled(episode, tokens, logps)
-        return episodes
 
     def _hold_to_stock(self, micro_batches: list[list[_Sampled]]) -> None:
         """Compare our gradient with stock TRL's on two neighbouring episodes, which nobody can know beforehand."""

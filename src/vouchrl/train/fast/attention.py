@@ -119,11 +119,16 @@ def attend(
             return F.scaled_dot_product_attention(
                 query, key, value, mask, layer.dropout, causal, scale=layer.scale, enable_gqa=repeats > 1
             )
-    scores = query @ key.mT * ((layer.scale or query.shape[-1] ** -0.5) / (layer.softcap or 1))
+    weights = attention_weights(layer, query @ key.mT, query.shape[-1], mask)
+    return F.dropout(weights.to(value.dtype), layer.dropout) @ value
+
+
+def attention_weights(layer: Layer, products: Tensor, width: int, mask: Tensor | None) -> Tensor:
+    """From the products of queries and keys of that `width`, in float32."""
+    scores = products * ((layer.scale or width**-0.5) / (layer.softcap or 1))
     scores = scores if layer.softcap is None else scores.tanh() * layer.softcap
     scores = scores if mask is None else scores + mask
     if layer.sinks is not None:
         sinks = layer.sinks.view(1, scores.shape[1], -1, 1).to(scores.dtype).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], -1)
-    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
-    return F.dropout(weights.to(value.dtype), layer.dropout) @ value
+    return scores.softmax(-1, dtype=torch.float32)[..., : products.shape[-1]]

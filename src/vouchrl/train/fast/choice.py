@@ -1,5 +1,6 @@
 """A trainer's fast paths: what its settings allow, what its model is admitted to, and what its device gets right."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from vouchrl.train.fast.admission import Admission, Comparable, first_agreeing
 from vouchrl.train.fast.agreement import Rows, SamplerKind, packed_gradient_gap, packing_gap
 from vouchrl.train.fast.paths import FastPaths
 from vouchrl.train.fast.qualified import device_name, is_qualified
+from vouchrl.train.fast.reuse import PromptStore
 from vouchrl.train.loss.batch import Batch, tokens_of
 from vouchrl.train.models import is_sharded
 from vouchrl.train.samplers.prefix import PrefixSampler
 from vouchrl.train.samplers.protocol import Request
-from vouchrl.train.trl.internals import generate_is_replaced
+from vouchrl.train.trl.internals import generate_is_replaced, is_checkpointing
 
 _CHECKED_ROWS, _CHECKED_TOKENS = 3, 12
 _MOST_FOR_GRADIENT = 512  # tokens on each side of the prompt's end, since this pass keeps every layer's activations
@@ -37,6 +39,7 @@ class PathChoice:
         self._sampler: SamplerKind | str | None = None
         self._checked: set[str] = set()
         self._notice: str | None = None
+        self.prompts = PromptStore()
 
     def choose(self) -> FastPaths:
         """This runs before each batch, since a callback may change the generation settings or wrap `generate`."""
@@ -59,6 +62,13 @@ class PathChoice:
             self._sampler = self._sampler or self._admission.sampler
             return self._sampler if isinstance(self._sampler, str) else None
         return self._admission.why_no_packing if path == "packed_loss" else self._admission.why_no_skipping
+
+    def keeping_prompts(self) -> contextlib.AbstractContextManager[None]:
+        """For sampling a batch. Its prompts' products are kept if the loss's first pass can use them."""
+        trainer = self._trainer
+        self.prompts.clear()
+        can_use = trainer.fast_paths.packed_loss.enabled and not is_checkpointing(trainer.model)
+        return self.prompts.in_use() if can_use and trainer.model.training else contextlib.nullcontext()
 
     def keep_to(self, planned: Mapping[str, Any]) -> None:
         """Leave to TRL the work that a plan leaves to it."""

@@ -1,6 +1,7 @@
 """Linear and LoRA layers with fewer steps and fewer passes over memory."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +10,14 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from vouchrl.train.fast.frozen import Pack, pack_of
+from vouchrl.train.fast.reuse import is_kept
+
 Forward = Callable[[Tensor], Tensor]
 
 _FEW_ROWS = 48
 _SLICE = 32  # output features; a slice of the weight this size stays in the core's own cache
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # layers that usually take the same input
 
 
 def _product(layer: nn.Linear) -> Forward:
@@ -77,14 +82,85 @@ def _adapted_for_training(layer: Any) -> Forward:
     return forward
 
 
+class _Joined:
+    """Stand-ins for layers whose frozen weights are in one pack. The first that gets an input computes for them all."""
+
+    def __init__(self, layers: list[Any], pack: Pack) -> None:
+        self._pack, self._biases = pack, [_base(layer).bias for layer in layers]
+        adapted = {place: layer for place, layer in enumerate(layers) if isinstance(layer, lora.Linear)}
+        names = {place: layer.active_adapters[0] for place, layer in adapted.items()}
+        downs = [layer.lora_A[names[place]].weight * layer.scaling[names[place]] for place, layer in adapted.items()]
+        self._ranks, self._down = [len(down) for down in downs], torch.cat(downs).T if downs else None
+        self._ups = {place: layer.lora_B[names[place]].weight.T for place, layer in adapted.items()}
+        self._inputs: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def forward(self, place: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or place not in self._outputs:
+            self._outputs = self._all(inputs.flatten(0, -2))
+        output, bias = self._outputs.pop(place), self._biases[place]
+        self._inputs = inputs if self._outputs else None
+        return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], -1)
+
+    def _all(self, rows: Tensor) -> dict[int, Tensor]:
+        lows = iter(() if self._down is None else torch.mm(rows, self._down).split_with_sizes(self._ranks, 1))
+        # Autograd and `reuse` need the product unchanged. Neither has a part in a step of decoding.
+        is_spare = torch.is_inference_mode_enabled() and not is_kept()
+        add, same = (Tensor.addmm_, lambda part: part) if is_spare else (Tensor.addmm, Tensor.clone)
+        parts = enumerate(self._pack(rows))
+        return {
+            place: add(part, next(lows), self._ups[place]) if place in self._ups else same(part)
+            for place, part in parts
+        }
+
+
+def is_packed(forward: Forward) -> bool:
+    return isinstance(forward, functools.partial)
+
+
+def _base(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, lora.Linear) else layer
+
+
+def _has_one_type(layer: Any) -> bool:
+    return layer is _base(layer) or layer.lora_A[layer.active_adapters[0]].weight.dtype == layer.weight.dtype
+
+
+def _ordinary_layers(module: nn.Module) -> Iterator[list[Any]]:
+    """The linear and LoRA layers that nothing has changed, with those together that can be joined."""
+    found = {}
+    for name, child in module.named_children():
+        if _is_plain_lora(child) or _untouched(child, nn.Linear):
+            found[name] = child
+        elif not isinstance(child, lora.LoraLayer):
+            yield from _ordinary_layers(child)
+    for names in _JOINED:
+        if found.keys() >= set(names) and len({found[name].in_features for name in names}) == 1:
+            yield [found.pop(name) for name in names]
+    yield from ([layer] for layer in found.values())
+
+
+def _forwards(groups: Iterable[list[Any]], unpacked: Callable[[Any], Forward | None]) -> dict[nn.Module, Forward]:
+    forwards: dict[nn.Module, Forward] = {}
+    for layers in groups:
+        if all(map(_has_one_type, layers)) and (pack := pack_of(list(map(_base, layers)))):
+            joined = _Joined(layers, pack)
+            forwards |= {layer: functools.partial(joined.forward, place) for place, layer in enumerate(layers)}
+        else:
+            forwards |= {layer: forward for layer in layers if (forward := unpacked(layer))}
+    return forwards
+
+
 def training_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
-    """A stand-in for each LoRA layer without dropout, which adds its update in place and keeps the graph."""
+    """Stand-ins for one pass, which keep the graph. A LoRA layer with dropout has none."""
 
-    def fits(layer: Any) -> bool:
-        name = layer.active_adapters[0]
-        return not getattr(layer.lora_dropout[name], "p", 0) and layer.lora_A[name].weight.dtype == layer.weight.dtype
+    def has_dropout(layer: Any) -> bool:
+        return layer is not _base(layer) and bool(getattr(layer.lora_dropout[layer.active_adapters[0]], "p", 0))
 
-    return {layer: _adapted_for_training(layer) for layer in model.modules() if _is_plain_lora(layer) and fits(layer)}
+    def unpacked(layer: Any) -> Forward | None:
+        return _adapted_for_training(layer) if layer is not _base(layer) and _has_one_type(layer) else None
+
+    return _forwards((layers for layers in _ordinary_layers(model) if not any(map(has_dropout, layers))), unpacked)
 
 
 @contextmanager
@@ -100,16 +176,5 @@ def using(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
 
 def sampling_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
     """A stand-in for the `forward` of each ordinary linear layer, good until the weights change. None has dropout."""
-    forwards: dict[nn.Module, Forward] = {}
-
-    def visit(module: nn.Module) -> None:
-        if _is_plain_lora(module):
-            forwards[module] = _adapted(module)
-        elif isinstance(module, nn.Linear) and _untouched(module, nn.Linear):
-            forwards[module] = _plain(module)
-        elif not isinstance(module, lora.LoraLayer):
-            for child in module.children():
-                visit(child)
-
-    visit(model)
-    return forwards
+    with torch.no_grad():
+        return _forwards(_ordinary_layers(model), lambda layer: (_plain if layer is _base(layer) else _adapted)(layer))

@@ -1,10 +1,12 @@
 """Attention over a prefix tree, block by block. No mask grows with the square of a long sequence."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
@@ -23,10 +25,15 @@ _PIECE = 512  # queries of a chain that attend at a time, where the kernel canno
 
 
 class TreeAttention:
-    """Each of `queries` attends to itself and its ancestors. Keys and values cover every node of the tree."""
+    """Each of `queries` attends to itself and its ancestors. Keys and values cover every node of the tree.
 
-    def __init__(self, tree: Tree, queries: Indices, device: torch.device) -> None:
-        self.tree, self._queries, self._device = tree, queries, device
+    The nodes in `prompts` get blocks that follow from their own prompt alone, so they round alike in any tree.
+    """
+
+    def __init__(self, tree: Tree, queries: Indices, device: torch.device, prompts: Indices | None = None) -> None:
+        self.tree, self._device, self._stretches = tree, device, [queries]
+        if prompts is not None:
+            self._stretches = list(_stretches(tree, queries, np.isin(queries, prompts)))
         self._is_padded = device.type != "cpu"
         self._sizes = _ACCELERATOR_BLOCKS if self._is_padded else _CPU_BLOCKS
         self._cuts: dict[bool, _Cut] = {}
@@ -34,8 +41,9 @@ class TreeAttention:
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if (is_flash := layer.flash is not None) not in self._cuts:
-            blocks = self.tree.blocks(self._queries, *(_FLASH_BLOCKS if is_flash else self._sizes))
-            self._cuts[is_flash] = _Cut(list(blocks), self._device)
+            sizes = _FLASH_BLOCKS if is_flash else self._sizes
+            blocks = [block for stretch in self._stretches for block in self.tree.blocks(stretch, *sizes)]
+            self._cuts[is_flash] = _Cut(blocks, self._device)
         cut = self._cuts[is_flash]
         # Tokens are the outer axis in memory, so gathering and splitting along it moves whole rows.
         keys, values = (cut.gather(x[0].transpose(0, 1)) for x in (key, value))
@@ -121,6 +129,16 @@ class _Cut:
             "max_length_k": max(self.key_counts),
         }
         """The keywords with which flash attention takes the blocks as sequences of varying length."""
+
+
+def _stretches(tree: Tree, queries: Indices, in_prompt: NDArray[np.bool_]) -> Iterator[Indices]:
+    """Cut `queries` where a prompt begins or ends, and a short prompt at fixed positions too."""
+    span, whole_from, _ = _CPU_BLOCKS
+    is_fork = in_prompt[1:] & (tree.ends[queries[:-1]] <= queries[1:])
+    for places in np.split(np.arange(len(queries)), np.flatnonzero(is_fork | np.diff(in_prompt)) + 1):
+        positions = tree.positions[own := queries[places]]
+        is_cut = in_prompt[places[0]] and positions[-1] + 1 < whole_from
+        yield from np.split(own, np.flatnonzero(positions[1:] % span == 0) + 1) if is_cut else [own]
 
 
 def _padded(tokens: Tensor, before: int, after: int) -> Tensor:

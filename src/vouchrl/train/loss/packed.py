@@ -1,7 +1,7 @@
 """Log-probabilities for the loss, from one pass over a micro-batch's prefix tree."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from vouchrl.train.fast.attention import model_inputs
 from vouchrl.train.fast.gather import Gather
-from vouchrl.train.fast.linear import training_forwards, using
+from vouchrl.train.fast.linear import is_packed, training_forwards, using
+from vouchrl.train.fast.reuse import reusing
 from vouchrl.train.fast.tree import Tree
 from vouchrl.train.fast.tree_attention import TreeAttention
 from vouchrl.train.loss.batch import Batch, loss_mask
@@ -21,14 +22,17 @@ _CPU_TILE = 2**19  # logits at a time in TRL's head, which makes a dozen passes 
 
 
 @contextmanager
-def _cpu_shortcuts(backbone: Any, device: torch.device, targets: int) -> Iterator[None]:
+def _cpu_shortcuts(backbone: Any, device: torch.device, targets: int) -> Iterator[bool]:
+    """Yields whether any layer has packed weights, and so may have kept its products."""
     if device.type != "cpu":
-        yield
+        yield False
         return
     # A checkpointed layer runs again after the block has ended, and must then take the same steps.
     is_plain = not internals.is_checkpointing(backbone) and not torch.is_autocast_enabled("cpu")
-    with internals.head_tile(max(_CPU_TILE // targets, 1024)), using(training_forwards(backbone) if is_plain else {}):
-        yield
+    head = nullcontext() if torch.is_autocast_enabled("cpu") else internals.cpu_head()
+    forwards = training_forwards(backbone) if is_plain else {}
+    with internals.head_tile(max(_CPU_TILE // targets, 1024)), head, using(forwards):
+        yield any(map(is_packed, forwards.values()))
 
 
 def packed_logps(
@@ -50,15 +54,16 @@ def packed_logps(
     chosen = wanted.bool().cpu().numpy()
     prompt_width = ids.shape[1] - chosen.shape[1]
 
-    sequences, places, labels = [], [], []
+    sequences, places, labels, prompt_lengths = [], [], [], []
     for row in np.flatnonzero(chosen.any(1)):
         columns = prompt_width + np.flatnonzero(chosen[row])
         sequences.append(ids[row, : columns[-1]][real[row, : columns[-1]]].tolist())
         places.append(real[row].cumsum()[columns] - 2)  # the token before each wanted one predicts it
         labels.append(ids[row, columns])
+        prompt_lengths.append(int(real[row, :prompt_width].sum()))
     count = int(chosen.sum())
     if not count:
-        sequences, places, labels = [[int(ids[0, -1])]], [np.zeros(1, np.int64)], [ids[0, -1:]]
+        sequences, places, labels, prompt_lengths = [[int(ids[0, -1])]], [np.zeros(1, np.int64)], [ids[0, -1:]], [1]
 
     tree = Tree(sequences)
     nodes = np.concatenate([path[place] for path, place in zip(tree.paths, places, strict=True)])
@@ -72,9 +77,12 @@ def packed_logps(
     def keep_sources(module: nn.Module, args: Any, output: Any) -> None:
         output.last_hidden_state = sources(output.last_hidden_state[0])[None]
 
-    inputs = model_inputs(tree.tokens, tree.positions, TreeAttention(tree, np.arange(len(tree)), device), device)
-    with backbone.register_forward_hook(keep_sources), _cpu_shortcuts(backbone, device, pairs.shape[1]):
-        output = model(**inputs, shift_labels=torch.from_numpy(pairs[1:]).to(device), fused_lm_head=True, **options)
+    prompts = np.concatenate([path[:length] for path, length in zip(tree.paths, prompt_lengths, strict=True)])
+    with backbone.register_forward_hook(keep_sources), _cpu_shortcuts(backbone, device, pairs.shape[1]) as has_packs:
+        over = TreeAttention(tree, np.arange(len(tree)), device, prompts if has_packs else None)
+        inputs = model_inputs(tree.tokens, tree.positions, over, device)
+        with reusing(tree, prompt_lengths):
+            output = model(**inputs, shift_labels=torch.from_numpy(pairs[1:]).to(device), fused_lm_head=True, **options)
 
     def spread(values: Tensor) -> Tensor:
         return values.new_zeros(chosen.shape).masked_scatter(wanted.bool().to(values.device), picked(values[0]))

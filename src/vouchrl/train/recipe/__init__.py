@@ -3,5 +3,6 @@
 from vouchrl.train.recipe.schema import Env as Env
 from vouchrl.train.recipe.schema import Probe as Probe
 from vouchrl.train.recipe.schema import Recipe as Recipe
+from vouchrl.train.recipe.schema import Sampling as Sampling
 from vouchrl.train.recipe.schema import read_recipe as read_recipe
 from vouchrl.watch.settings import WatchSettings as WatchSettings

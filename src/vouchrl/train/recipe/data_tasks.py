@@ -108,7 +108,7 @@ class DataTasks(RecipeTasks):
         data = self.environment
         data.held_out, data.held_out_tasks = data.training, len(data.training.rows)
 
-    def bind(self, trainer: Any) -> TaskBinding:
+    def _bind_environment(self, trainer: Any) -> TaskBinding:
         """The run gets copies of the data and the graders, so that a stranger can grade it again."""
         training, held_out = self.environment.training, self.environment.held_out
         shown = blanked(plain(self.describe()))

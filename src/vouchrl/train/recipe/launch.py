@@ -59,6 +59,7 @@ def train(setup: Setup, checkpoint: Path | None, no_audit: bool, **options: Any)
         "eval": scores | ({"curve": read_curve(out)} if setup.args.eval_steps else {}),
         "alarms": read_alarms(out),
         "has_signal": ranks.on_main_rank(lambda: has_signal(out, plan)),
+        "reward_is_unbiased": not setup.recipe.sampling.rest,
         "parent": plan.get("parent"),
         "audit": plan["audit"],
         "out": str(out),

@@ -63,6 +63,7 @@ class Setup:
             "lora": self.lora and self.lora.to_dict(),
             "grpo": self.args.to_dict(),
             "probe": self.recipe.probe and self.recipe.probe.model_dump(),
+            "sampling": self.recipe.sampling.model_dump(),
             "watch": self.recipe.watch.model_dump(),
             "world_size": self.args.world_size,
             "device": self.args.device.type,
@@ -158,6 +159,7 @@ def _set_up(
     chat = Chat(model.tokenizer, [], args.chat_template_kwargs or {})
     given = (recipe.env, chat, min(filter(None, limits)), RecipeGraders(recipe.env, folder, stack, training), folder)
     tasks = DataTasks(*given, reader) if recipe.env.data is not None else ServerTasks(*given, stack, gym_url)
+    tasks.set_sampling(recipe.sampling)
     if tasks.environment.conversational and not model.tokenizer.chat_template:
         log.warning("the model has no chat template, so messages are written as 'role: text' lines")
     return Setup(recipe, model, tasks, args, lora, earlier)

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from vouchrl.core.episode import Overlap
 from vouchrl.core.errors import InputError, nearest, one_line
 from vouchrl.core.prompts import is_messages, template_fields
 from vouchrl.core.retry import DEFAULT_RETRIES
@@ -16,6 +17,7 @@ from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.core.text import MOST_DEPTH, is_too_deep, read_text
 from vouchrl.fabric import Job, Sweep, Terms
 from vouchrl.gym.remote import Rules
+from vouchrl.runs.plans import MOST_ROUNDS
 from vouchrl.watch.settings import WatchSettings
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -31,6 +33,9 @@ _DEEP_KEY = re.compile(r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\
 
 SERVER_OPTIONS = ("pack", "repository", "adversary")
 """The keys that a shipped server is started with."""
+
+_SWITCHES: dict[str, tuple[Any, Any]] = {"refill": (0, 2), "rest": (0, 8), "overlap": ("off", "groups")}
+"""What `false` and `true` mean for each key of `[sampling]`."""
 
 
 class _Table(BaseModel):
@@ -136,6 +141,19 @@ class Probe(_Table):
         return self
 
 
+class Sampling(_Table):
+    """`[sampling]`. docs/recipes.md says what each key does."""
+
+    refill: int = Field(0, ge=0, le=MOST_ROUNDS)
+    rest: int = Field(0, ge=0, le=MOST_ROUNDS)
+    overlap: Overlap = "auto"
+
+    @field_validator("refill", "rest", "overlap", mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any, about: ValidationInfo) -> Any:
+        return _SWITCHES[about.field_name or ""][value] if isinstance(value, bool) else value
+
+
 class Recipe(_Table):
     model: str = Field(min_length=1)
     revision: str | None = None
@@ -145,6 +163,14 @@ class Recipe(_Table):
     probe: Probe | None = None
     fast_paths: dict[str, bool] = {}
     watch: WatchSettings = WatchSettings()
+    sampling: Sampling = Sampling()
+
+    @field_validator("sampling")
+    @classmethod
+    def _has_tasks_to_rest(cls, sampling: Sampling, about: ValidationInfo) -> Sampling:
+        if sampling.rest and "env" in about.data and about.data["env"].data is None:
+            raise ValueError("rest goes with data only: a server poses a new task for each group")
+        return sampling
 
 
 def read_recipe(
@@ -203,7 +229,8 @@ def _explain(error: ValidationError) -> str:
     place = [str(part) for part in problem["loc"]]
     key = ".".join(place[:2])
     if problem["type"] == "extra_forbidden":
-        table: type[BaseModel] = Probe if place[0] == "probe" else WatchSettings if place[0] == "watch" else Env
+        tables: dict[str, type[BaseModel]] = {"probe": Probe, "watch": WatchSettings, "sampling": Sampling}
+        table = tables.get(place[0], Env)
         known = table.model_fields if place[1:] else [*Recipe.model_fields, *(f"env.{k}" for k in Env.model_fields)]
         return f"unknown key {key!r}{nearest(place[-1], known)}"
     if problem["type"] == "missing":

@@ -101,7 +101,7 @@ class ServerTasks(RecipeTasks):
     def audit(self, args: Any) -> tuple[Audit, str]:
         return EnvironmentAudit(self.environment, QUICK, AUDIT_SECONDS).run(), str(self.environment.endpoint)
 
-    def bind(self, trainer: Any) -> TaskBinding:
+    def _bind_environment(self, trainer: Any) -> TaskBinding:
         shown = blanked(plain(self.describe())) | {"identity": identity(self.environment)}
         bound = {"context": self.context, **blanked(dataclasses.asdict(self.environment.rules)), **shown["identity"]}
         free = {name: bound.pop(name) for name in _FREE_RULES} | {n: shown[n] for n in ("url", "replicas", "timeout")}

@@ -19,11 +19,13 @@ from vouchrl.runs.alarms import own_curve
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row
 from vouchrl.runs.plans import origin, read_plan
+from vouchrl.runs.schedule import BIASED_BY_REST, Schedule
+from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train import ranks
 from vouchrl.train.grader_copies import keeping_random_states
 from vouchrl.train.models import is_sharded
 from vouchrl.train.recipe.graders import RecipeGraders
-from vouchrl.train.recipe.schema import Env
+from vouchrl.train.recipe.schema import Env, Sampling
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.held_out import NO_SCORE, Scored, evaluate_constants, evaluate_model
 from vouchrl.train.task_source import TaskSource
@@ -45,6 +47,19 @@ class RecipeTasks(TaskSource):
         self._scores = dict.fromkeys(("before", "after", "constant"), NO_SCORE)
         self._apart: Environment | None = None
         self._top_reward = functools.cache(self.top_reward)
+        self._sampling = Sampling()
+
+    def set_sampling(self, sampling: Sampling) -> None:
+        self._sampling, self.environment.overlap = sampling, sampling.overlap
+
+    def bind(self, trainer: Any) -> TaskBinding:
+        binding = self._bind_environment(trainer)
+        for name, value in self._sampling.model_dump(exclude_defaults=True).items():
+            (binding.recorded if name == "overlap" else binding.bound)[f"sampling.{name}"] = value
+        return binding
+
+    @abc.abstractmethod
+    def _bind_environment(self, trainer: Any) -> TaskBinding: ...
 
     def describe(self) -> dict[str, Any]:
         """The plan's `env`, as a dry run prints it."""
@@ -92,6 +107,9 @@ class RecipeTasks(TaskSource):
 
     def start(self, trainer: Any, resumed: bool) -> None:
         folder = trainer.run_session.folder
+        trainer.env_rollouts.schedule = ranks.on_main_rank(lambda: Schedule.after(folder, read_plan(folder)))
+        if self._sampling.rest and not ranks.rank():
+            log.warning("%s; held-out scores are unbiased", BIASED_BY_REST)
         self._scores |= ranks.on_main_rank(lambda: last_event(folder, "held_out").get("scores", {})) if resumed else {}
         if trainer.args.eval_steps and self.environment.held_out_tasks:
             try:

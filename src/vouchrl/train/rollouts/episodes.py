@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from vouchrl.core.curriculum import Curriculum
 from vouchrl.core.episode import Environment, Episode
-from vouchrl.core.seeds import derive_seed, training_seed
+from vouchrl.core.seeds import derive_seed
 from vouchrl.grading.scores import checked_scores
+from vouchrl.runs.advantages import weights_of
+from vouchrl.runs.schedule import Schedule, Tasks, without_signal
 from vouchrl.train import ranks
 from vouchrl.train.loss.checks import check_episode
 from vouchrl.train.rollouts.chat import Chat
@@ -35,6 +38,12 @@ class Rollouts:
     context: int
     seed: int
     curriculum: Curriculum | None
+    schedule: Schedule = field(init=False)
+    rounds: list[list[Episode]] = field(default_factory=lambda: [[]])
+    """This rank's episodes in each round of the newest batch. Only the first round is a fair sample of its tasks."""
+
+    def __post_init__(self) -> None:
+        self.schedule = Schedule(self.seed, self.environment.training_tasks)
 
     def play(self, episodes: Sequence[Episode], sampler: Sampler) -> None:
         def play(sampler: Sampler) -> None:
@@ -44,18 +53,38 @@ class Rollouts:
         lockstep = Lockstep(sampler, self.chat.stop_ids[0])
         ranks.on_all_ranks(lambda: lockstep.run(play) if sampler.is_collective and ranks.size() > 1 else play(sampler))
 
-    def play_batch(self, episodes: Sequence[Episode], tasks: Sequence[int], sampler: Sampler) -> None:
-        """Play and score a training batch. Where each seed is a task, `tasks` is not used."""
-        for episode, task in zip(episodes, tasks, strict=True):
-            is_endless = self.environment.training_tasks is None
-            episode.task = training_seed(self.seed, episode.batch, episode.group) if is_endless else task
-            episode.scenario = self.curriculum.current if self.curriculum else None
+    def play_batch(self, first: list[Episode], due: Sequence[int], sampler: Sampler, args: Any) -> list[Episode]:
+        """Play and score a training batch, and return the episodes to train on: `first`, or those that replace them.
+
+        `due` has each episode's task in the data's order. Where each seed is a task, it is not used.
+        """
+        count, batch = args.generation_batch_size // args.num_generations, first[0].batch
+        tasks = self.schedule.first_round(batch, ranks.concatenated(list(due))[:: args.num_generations])
+        self.rounds, latest, seed = [], list(first), derive_seed(self.seed, "train")
+        while tasks:
+            self.rounds.append(own := [episode for episode in latest if episode.group in tasks])
+            self._play_round(own, tasks, sampler)
+            tasks = self.schedule.next_round(tasks, self._tied(own, args))
+            for place, old in enumerate(latest):
+                if (group := old.group + count) in tasks:
+                    latest[place] = Episode(batch, group, old.sample, derive_seed(seed, batch, group, old.sample))
+        first[0].columns = {}  # the environment has the rows, so the ledger needs no columns
+        if self.curriculum is not None:
+            self._advance(self.curriculum, first)
+        return latest
+
+    def _play_round(self, episodes: Sequence[Episode], tasks: Tasks, sampler: Sampler) -> None:
+        for episode in episodes:
+            episode.task, episode.scenario = tasks[episode.group], self.curriculum.current if self.curriculum else None
         self.play(episodes, sampler)
         self.environment.settle_groups(episodes, ranks.all_gather)
         ranks.on_all_ranks(lambda: self._check(episodes))
-        episodes[0].columns = {}  # the environment has the rows, so the ledger needs no columns
-        if self.curriculum is not None:
-            self._advance(self.curriculum, episodes)
+
+    def _tied(self, episodes: Sequence[Episode], args: Any) -> set[int]:
+        if not (self.schedule.refill or self.schedule.rest):
+            return set()
+        names, scores = self.environment.reward_names, ranks.concatenated([(e.group, e.scores) for e in episodes])
+        return without_signal(scores, dict(zip(names, weights_of(vars(args), len(names)), strict=True)), vars(args))
 
     def _check(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:

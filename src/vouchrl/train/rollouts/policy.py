@@ -1,13 +1,13 @@
 """The policy that environments talk to: it keeps an episode's messages, tokens and mask in step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from vouchrl.core.episode import Episode, Message, Prompt, Tool
 from vouchrl.core.errors import InputError
 from vouchrl.core.seeds import derive_seed
 from vouchrl.train.rollouts.chat import Chat
-from vouchrl.train.samplers.protocol import Request, Sampler
+from vouchrl.train.samplers.protocol import Request, Sample, Sampler
 
 T = TypeVar("T")
 
@@ -35,20 +35,32 @@ class ChatPolicy:
                 f"which leaves no room to reply in a context of {self._context}"
             )
 
-    def reply(self, episodes: Sequence[Episode]) -> None:
+    def reply(self, episodes: Sequence[Episode], replied: Callable[[Sequence[Episode]], None] | None = None) -> None:
         contexts = [episode.prompt_ids + episode.completion_ids for episode in episodes]
         requests = [
             Request(context, derive_seed(e.seed, len(e.actions)), min(self._turn_tokens, self._context - len(context)))
             for e, context in zip(episodes, contexts, strict=True)
         ]
-        for episode, context, sample in zip(episodes, contexts, self._sampler.sample(requests), strict=True):
-            as_message = not isinstance(episode.prompt, str)
-            episode.messages.append(self._chat.decode_reply(sample.tokens, context, as_message, self._tools))
-            episode.completion_ids += sample.tokens
-            episode.mask += [1] * len(sample.tokens)
-            episode.logprobs = _extended(episode.logprobs, sample.logprobs)
-            episode.entropies = _extended(episode.entropies, sample.entropies)
-            episode.supports = _extended(episode.supports, sample.supports)
+
+        def add(samples: dict[int, Sample]) -> None:
+            for place, sample in samples.items():
+                self._add(episodes[place], contexts[place], sample)
+            if replied is not None:
+                replied([episodes[place] for place in samples])
+
+        if replied is None:
+            add(dict(enumerate(self._sampler.sample(requests))))
+        else:
+            self._sampler.sample_each(requests, add)
+
+    def _add(self, episode: Episode, context: list[int], sample: Sample) -> None:
+        as_message = not isinstance(episode.prompt, str)
+        episode.messages.append(self._chat.decode_reply(sample.tokens, context, as_message, self._tools))
+        episode.completion_ids += sample.tokens
+        episode.mask += [1] * len(sample.tokens)
+        episode.logprobs = _extended(episode.logprobs, sample.logprobs)
+        episode.entropies = _extended(episode.entropies, sample.entropies)
+        episode.supports = _extended(episode.supports, sample.supports)
 
     def observe(self, episode: Episode, message: Message) -> bool:
         tokens = self._chat.encode_answer(message, episode.completion_ids[-1] in self._chat.stop_ids)

@@ -10,21 +10,23 @@ from torch import Tensor
 
 from vouchrl.train.fast.attention import Layer, additive, attend
 from vouchrl.train.fast.shapes import GRAIN, length_above
-from vouchrl.train.fast.tree import Indices, Tree, common_prefix
-from vouchrl.train.fast.tree_attention import TreeAttention
+from vouchrl.train.fast.tree import Indices, common_prefix
+from vouchrl.train.samplers.stems import Stems
 
-_GROWTH = 128  # columns added at a time, so that a generous token limit costs no memory until it is used
+GROWTH = 128  # columns added at a time, so that a generous token limit costs no memory until it is used
 
 
 class Cache:
     """Keys and values for a batch of sequences, one [2, slots, heads, columns, width] tensor a layer.
 
     Sequences are padded on the left, so that all write their next token to the same column. Those still being
-    sampled hold the first `live` slots, so that attention reads them without a copy.
+    sampled hold the first `live` slots, so that attention reads them without a copy. If it `may_share`, a slot's tensor
+    has only the tokens that follow its stem.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, may_share: bool = False) -> None:
+        self.device, self._may_share = device, may_share
+        self.stems: Stems | None = None
         self.layers: dict[int, Tensor] = {}
         self.tokens: list[list[int]] = []
         """For each slot, the tokens whose keys and values it holds."""
@@ -33,12 +35,19 @@ class Cache:
         self.columns = 0
         self._padding = torch.empty(0)  # on the device
         self._masks: dict[tuple[int, torch.device], Tensor | None] = {}
+        self._stem_masks: dict[int | None, Tensor | None] = {}
+
+    @property
+    def stem_lengths(self) -> Indices:
+        return self.stems.lengths[self.stems.of_slot] if self.stems else np.zeros(len(self.tokens), np.int64)
 
     def lay_out(self, contexts: Sequence[list[int]]) -> None:
         """Give each context a slot. `Prefill` fills them."""
         self.tokens = [list(context) for context in contexts]
-        self.live, self.columns = len(contexts), max(map(len, contexts))
-        self.padding = np.array([self.columns - len(context) for context in contexts])
+        self.stems = Stems.of(contexts) if self._may_share else None
+        lengths = np.array(list(map(len, contexts))) - self.stem_lengths
+        self.live, self.columns = len(contexts), int(lengths.max())
+        self.padding = self.columns - lengths
         self._padding = torch.tensor(self.padding).to(self.device)
 
     def longest_matches(self, contexts: Sequence[list[int]]) -> list[tuple[int, int]]:
@@ -64,6 +73,8 @@ class Cache:
                 store[:, to] = store[:, source]
             self._padding[swap[0]] = self._padding[swap[1]]
             self.padding[holes + movers] = self.padding[movers + holes]
+            if self.stems:
+                self.stems.swap(holes + movers, movers + holes)
         for hole, mover in zip(holes, movers, strict=True):
             self.tokens[hole], self.tokens[mover] = self.tokens[mover], self.tokens[hole]
             former[hole] = mover
@@ -74,7 +85,9 @@ class Cache:
         """Make room for one more token in each live slot. Returns their positions."""
         self.columns += 1
         self._masks.clear()
-        return self.columns - 1 - self._padding[: self.live]
+        self._stem_masks.clear()
+        own = self.columns - 1 - self._padding[: self.live]
+        return own + torch.from_numpy(self.stem_lengths[: self.live]) if self.stems else own
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention for one new token in each live slot."""
@@ -84,14 +97,24 @@ class Cache:
             start -= start % GRAIN
             end = start + length_above(end - start)
         if store.shape[3] < end:
-            store = self.layers[layer.index] = F.pad(store, (0, 0, 0, max(end - store.shape[3], _GROWTH)))
+            store = self.layers[layer.index] = F.pad(store, (0, 0, 0, max(end - store.shape[3], GROWTH)))
         keys, values = store[:, : self.live, :, start:end]
         keys[:, :, self.columns - 1 - start] = key[0].transpose(0, 1)
         values[:, :, self.columns - 1 - start] = value[0].transpose(0, 1)
         # The query heads that share a key head stand in for tokens, so that each key is read once.
         grouped = query[0].transpose(0, 1).reshape(self.live, key.shape[1], -1, query.shape[3])
-        output = attend(layer, grouped, keys, values, self._mask(first, range(start, end), query))
+        mask = self._mask(first, range(start, end), query)
+        if self.stems:
+            output = self.stems.attend(layer, grouped, keys, values, [self._stem_mask(self.stems, layer, query), mask])
+        else:
+            output = attend(layer, grouped, keys, values, mask)
         return output.reshape(1, self.live, query.shape[1], -1)
+
+    def _stem_mask(self, stems: Stems, layer: Layer, like: Tensor) -> Tensor | None:
+        if layer.window not in self._stem_masks:
+            lengths = (self.columns - self.padding + self.stem_lengths)[: self.live]
+            self._stem_masks[layer.window] = stems.mask(lengths - (layer.window or lengths), like)
+        return self._stem_masks[layer.window]
 
     def _mask(self, first: int, read: range, like: Tensor) -> Tensor | None:
         """Of the columns that are `read`, a slot sees its own from `first` on."""
@@ -102,48 +125,3 @@ class Cache:
                 visible = columns >= self._padding[: self.live, None, None, None].clamp(min=first)
                 self._masks[name] = additive(visible & (columns < self.columns), like.dtype).to(like.device)
         return self._masks[name]
-
-
-class Prefill:
-    """One forward pass that brings `cache` to hold `contexts`, computing only the tokens that it lacks."""
-
-    def __init__(self, cache: Cache, contexts: Sequence[list[int]], room: int) -> None:
-        tree, device = Tree(contexts), cache.device
-        slot_of, column_of = np.full(len(tree), -1), np.zeros(len(tree), np.int64)
-        for path, (count, slot) in zip(tree.paths, cache.longest_matches(contexts), strict=True):
-            if count:
-                slot_of[path[:count]] = slot
-                column_of[path[:count]] = cache.padding[slot] + np.arange(count)
-        tips = np.array([path[-1] for path in tree.paths])
-        slot_of[tips] = -1  # a context's last token always runs, for its logits
-        fresh, known = np.flatnonzero(slot_of < 0), np.flatnonzero(slot_of >= 0)
-
-        self.tokens, self.positions = tree.tokens[fresh], tree.positions[fresh]
-        distinct_tips, self.tip_of_context = np.unique(tips, return_inverse=True)
-        self.tips = np.searchsorted(fresh, distinct_tips)
-        """Which of `tokens` end a context. `tip_of_context` maps each context to one of these."""
-
-        cache.lay_out(contexts)
-        layout = np.zeros((cache.live, cache.columns + min(room, _GROWTH)), np.int64)
-        for row, padding, path in zip(layout, cache.padding, tree.paths, strict=True):
-            row[padding : cache.columns] = path
-
-        self._cache, self._attention = cache, TreeAttention(tree, fresh, device)
-        indices = slot_of[known], column_of[known], np.argsort(np.concatenate([known, fresh])), layout
-        self._indices = [torch.from_numpy(index).to(device) for index in indices]
-
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        nodes = torch.cat([key, value]).permute(2, 0, 1, 3).contiguous()  # [nodes, 2, heads, width]
-        _, _, heads, width = nodes.shape
-        slots, columns, node_order, layout = (index.to(key.device) for index in self._indices)
-        kinds, head = torch.arange(2, device=key.device)[:, None], torch.arange(heads, device=key.device)
-        # Each copy picks rows of `width` numbers from a flat table, which is the fastest gather that there is.
-        old = self._cache.layers.pop(layer.index, None)
-        if old is not None and len(slots):
-            rows = ((kinds * old.shape[1] + slots[:, None, None]) * heads + head) * old.shape[3]
-            known = F.embedding(rows + columns[:, None, None], old.view(-1, width))
-            nodes = torch.cat([known, nodes]).index_select(0, node_order)
-        rows = (layout[:, None, :] * 2 + kinds[:, :, None, None]) * heads + head[:, None]
-        self._cache.layers[layer.index] = F.embedding(rows, nodes.view(-1, width))
-        keys, values = nodes.permute(1, 2, 0, 3)
-        return self._attention(layer, query, keys[None], values[None])

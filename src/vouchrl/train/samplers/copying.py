@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vouchrl.train.samplers.decoding import Decoding
-from vouchrl.train.samplers.protocol import Request, Sample
+from vouchrl.train.samplers.protocol import Ended, Request, Sample
 from vouchrl.train.samplers.stepping import SteppingSampler
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
@@ -71,9 +71,11 @@ class UnpaddedSampler(CopyingSampler):
 
     _pads = False
 
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        samples: dict[int, Sample] = {}
+    def sample_each(self, requests: Sequence[Request], ended: Ended) -> None:
         for length in sorted({len(request.context) for request in requests}):
             rows = [row for row, request in enumerate(requests) if len(request.context) == length]
-            samples |= zip(rows, super().sample([requests[row] for row in rows]), strict=True)
-        return [samples[row] for row in range(len(requests))]
+
+            def hand_over(samples: dict[int, Sample], rows: list[int] = rows) -> None:
+                ended({rows[place]: sample for place, sample in samples.items()})
+
+            super().sample_each([requests[row] for row in rows], hand_over)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper
 
@@ -19,6 +20,7 @@ _IRRELEVANT = {
     "max_length", "output_attentions", "output_hidden_states", "pad_token_id", "transformers_version", "use_cache",
 }  # fmt: skip
 _WHOLE = 2**60
+_BLOCK = 128
 
 
 def unsupported_settings(settings: Mapping[str, Any]) -> list[str]:
@@ -64,15 +66,12 @@ class Decoding:
         logits = logits.float()
         logprobs = (logits if self.loss_temperature == 1 else logits / self.loss_temperature).log_softmax(-1)
         probs = logprobs.exp()
-        entropies = -(probs * logprobs).nansum(-1)
+        entropies = -logprobs.clamp(min=-1e30).mul_(probs).sum(-1)
         scores = self._restrict(logits, seen, made)
         if self.greedy:
             tokens = (logits if scores is None else scores).argmax(-1, keepdim=True)
         else:
-            totals = _running_totals(probs if scores is None else scores.softmax(-1))
-            # The first total that reaches a mark above 0 always belongs to a token with weight.
-            goals = torch.minimum((marks[:, None] * totals[:, -1:]).long().clamp(min=1), totals[:, -1:])
-            tokens = torch.searchsorted(totals, goals).clamp(max=logits.shape[1] - 1)
+            tokens = _drawn(probs if scores is None else scores.softmax(-1), marks[:, None])
         return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0], entropies
 
     def _restrict(self, logits: Tensor, seen: Tensor | None, made: int) -> Tensor | None:
@@ -126,3 +125,22 @@ class Decoding:
 def _running_totals(probabilities: Tensor) -> Tensor:
     """Cumulative sums in units of 1 / `_WHOLE`. Integers add up to the same in any order, and so on any device."""
     return (probabilities * float(_WHOLE)).long().cumsum_(-1)
+
+
+def _drawn(probabilities: Tensor, marks: Tensor) -> Tensor:
+    """The first token whose cumulative probability reaches its row's mark: its block, and then its place in that."""
+    rows, count = probabilities.shape
+    blocks = (F.pad(probabilities, (0, -count % _BLOCK)) if count % _BLOCK else probabilities).view(rows, -1, _BLOCK)
+    block, rest = _reaching(sums := blocks.sum(-1), marks)
+    own = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0] / sums.gather(1, block)
+    return (block * _BLOCK + _reaching(own, rest)[0]).clamp(max=count - 1)
+
+
+def _reaching(probabilities: Tensor, marks: Tensor) -> tuple[Tensor, Tensor]:
+    """The first place at which the running total reaches each mark, and how far into that place's share the mark is."""
+    totals = F.pad(_running_totals(probabilities), (1, 0))
+    # The first total that reaches a goal above 0 always belongs to a place with weight.
+    goals = torch.minimum((marks * totals[:, -1:]).long().clamp(min=1), totals[:, -1:])
+    places = torch.searchsorted(totals, goals).clamp(1, probabilities.shape[1]) - 1
+    before = totals.gather(1, places)
+    return places, (goals - before).to(marks.dtype) / (totals.gather(1, places + 1) - before)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from vouchrl.train.samplers.protocol import Request, Sample, Sampler
+from vouchrl.train.samplers.protocol import Ended, Request, Sample, Sampler
 
 
 class Deferred(Sampler):
@@ -11,6 +11,12 @@ class Deferred(Sampler):
         self._sampler: Sampler | None = None
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return self._for(requests).sample(requests)
+
+    def sample_each(self, requests: Sequence[Request], ended: Ended) -> None:
+        self._for(requests).sample_each(requests, ended)
+
+    def _for(self, requests: Sequence[Request]) -> Sampler:
         self._sampler = self._sampler or self._choose(requests)
         self.is_exact = self._sampler.is_exact
-        return self._sampler.sample(requests)
+        return self._sampler

@@ -1,6 +1,6 @@
 """What every sampler takes, gives and guarantees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -23,6 +23,10 @@ class Sample:
     """The candidates that each token was drawn from, among which its log-probability is normalised."""
 
 
+Ended = Callable[[dict[int, Sample]], None]
+"""Takes the samples that have just ended, by the places of their requests."""
+
+
 class Sampler(Protocol):
     """A sampler takes the model's weights when it is made, so the trainer makes a new one for each batch."""
 
@@ -32,3 +36,7 @@ class Sampler(Protocol):
     """Whether every rank has to call `sample` equally often."""
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
+
+    def sample_each(self, requests: Sequence[Request], ended: Ended) -> None:
+        """The same samples, each handed over as early as this sampler can."""
+        ended(dict(enumerate(self.sample(requests))))

@@ -14,7 +14,7 @@ from vouchrl.train.fast.linear import sampling_forwards, using
 from vouchrl.train.fast.shapes import without_cudnn
 from vouchrl.train.models import evaluating
 from vouchrl.train.samplers.decoding import Decoding
-from vouchrl.train.samplers.protocol import Request, Sample, Sampler
+from vouchrl.train.samplers.protocol import Ended, Request, Sample, Sampler
 
 STEPS_PER_CHECK = 8
 """An accelerator takes this many steps before the host reads their tokens, and learns which samples have ended."""
@@ -49,11 +49,16 @@ class SteppingSampler(Sampler):
         return samples
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        samples: dict[int, Sample] = {}
+        self.sample_each(requests, samples.update)
+        return [samples[row] for row in range(len(requests))]
+
+    def sample_each(self, requests: Sequence[Request], ended: Ended) -> None:
         spare = [requests[0]._replace(limit=1)] * (self._slots_for(len(requests)) - len(requests))
         with evaluating(self._model), using(self._forwards), without_cudnn(), torch.inference_mode():
-            return self._sample([*requests, *spare])[: len(requests)]
+            self._sample([*requests, *spare], len(requests), ended)
 
-    def _sample(self, requests: list[Request]) -> list[Sample]:
+    def _sample(self, requests: list[Request], wanted: int, hand_over: Ended) -> None:
         samples, streams = [Sample() for _ in requests], [random.Random(request.seed) for request in requests]
         logits, rows, made = self._prefill(requests), list(range(len(requests))), 0  # `rows`: each live slot's request
         seen, unfinished = self._decoding.seen((request.context for request in requests), logits), set(rows)
@@ -69,14 +74,16 @@ class SteppingSampler(Sampler):
                 seen = None if seen is None else seen.scatter_(1, tokens[:, None], True)
                 logits = self._step(tokens) if step + 1 < steps else logits
             marks, made = marks[steps:], made + steps
-            for row, drawn in zip(rows, torch.stack(results, 1).tolist(), strict=True):
-                if row in unfinished and self._extend(samples[row], drawn, requests[row].limit):
-                    unfinished.remove(row)
+            drawn = dict(zip(rows, torch.stack(results, 1).tolist(), strict=True))
+            done = [row for row in sorted(unfinished) if self._extend(samples[row], drawn[row], requests[row].limit)]
+            unfinished.difference_update(done)
+            if new := {row: samples[row] for row in done if row < wanted}:
+                hand_over(new)
             ended = [slot for slot, row in enumerate(rows) if row not in unfinished]
             if leaving := set(ended[: max(len(rows) - self._slots_for(len(unfinished)), 0)]):
                 former = self._retire([slot in leaving for slot in range(len(rows))], [samples[row] for row in rows])
                 if not former:
-                    return samples
+                    return
                 rows, kept = [rows[slot] for slot in former], torch.tensor(former).to(logits.device)
                 tokens, marks, seen = tokens[kept], marks[:, kept], None if seen is None else seen[kept]
             logits = self._step(tokens)

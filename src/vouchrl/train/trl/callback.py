@@ -46,6 +46,7 @@ class SessionCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.last = None
+        self._trainer.path_choice.prompts.clear()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
         self._rate = float(optimizer.param_groups[0]["lr"])

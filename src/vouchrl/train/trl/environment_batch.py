@@ -17,21 +17,18 @@ from vouchrl.train.loss.advantages import advantages_of, weighted_sum
 from vouchrl.train.loss.batch import Batch, Padding, batch_of, tokens_of
 
 
-def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -> tuple[Batch, bool]:
-    """Play `episodes` on `tasks`. Returns their batch, and whether the sampler's log-probabilities are exact."""
+def environment_batch(trainer: Any, first: list[Episode], tasks: list[int]) -> tuple[Batch, bool]:
+    """Play `first` on `tasks`. Returns the batch to train on, and whether the sampler's log-probabilities are exact."""
     rollouts = trainer.env_rollouts
     padding = Padding(trainer.args, trainer._tokenizer.pad_token_id, trainer.eos_token_ids)
     hooks = {"log_extra": trainer._log_completion_extra, "log_metric": trainer._log_metric}
     rollouts.environment.set_trainer_state(trainer.state_for_graders(), hooks)
-    rollouts.play_batch(episodes, tasks, sampler := trainer.new_sampler())
+    episodes = rollouts.play_batch(first, tasks, sampler := trainer.new_sampler(), trainer.args)
     is_exact = sampler.is_exact
     del sampler  # this frees its cache before the forward passes that follow
 
-    names = trainer.reward_func_names
-    own = [[math.nan if (score := e.scores[name]) is None else score for name in names] for e in episodes]
-    scores = torch.tensor(ranks.concatenated(own), dtype=torch.float32, device=trainer.args.device)
-    advantages, spread = advantages_of(scores, trainer.reward_weights.to(scores.device), trainer.args)
-    for episode, advantage in zip(episodes, advantages[ranks.rank() * len(own) :].tolist(), strict=False):
+    scores, advantages, spread = _scored(trainer, episodes)
+    for episode, advantage in zip(episodes, advantages[ranks.rank() * len(episodes) :].tolist(), strict=False):
         episode.advantage = advantage
 
     batch = batch_of(episodes, padding, sum(ranks.all_gather(padding.trained_tokens(episodes))))
@@ -39,10 +36,22 @@ def environment_batch(trainer: Any, episodes: list[Episode], tasks: list[int]) -
         batch["sampling_per_token_logps"] = padding([episode.logprobs for episode in episodes])
     trainer.path_choice.qualify_loss(batch)
     batch.update(logps_when_sampled(trainer, batch))
-    _log_lengths(trainer, episodes, padding)
+    batch["episodes"] = episodes
+    if len(rollouts.rounds) > 1:  # replacing groups selects them by their rewards, so the first round is logged
+        scores, advantages, spread = _scored(trainer, first)
+    _log_lengths(trainer, first, padding)
     _log_scores(trainer, scores, spread)
-    _log_table(trainer, episodes, scores, advantages)
+    _log_table(trainer, first, scores, advantages)
+    _log_schedule(trainer, episodes)
     return batch, is_exact
+
+
+def _scored(trainer: Any, episodes: list[Episode]) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores of all ranks' episodes, their advantages, and the spread that each is measured by."""
+    names = trainer.reward_func_names
+    own = [[math.nan if (score := e.scores[name]) is None else score for name in names] for e in episodes]
+    scores = torch.tensor(ranks.concatenated(own), dtype=torch.float32, device=trainer.args.device)
+    return scores, *advantages_of(scores, trainer.reward_weights.to(scores.device), trainer.args)
 
 
 def logps_of(trainer: Any, model: Any, batch: Batch) -> Any:
@@ -95,6 +104,17 @@ def _log_scores(trainer: Any, scores: Tensor, spread: Tensor) -> None:
     trainer._pending_metrics.clear()
 
 
+def _log_schedule(trainer: Any, trained: list[Episode]) -> None:
+    metrics, rollouts, size = trainer._metrics["train"], trainer.env_rollouts, trainer.args.num_generations
+    if rollouts.schedule.refill:
+        added = sum(ranks.all_gather(sum(map(len, rollouts.rounds[1:]))))
+        metrics["sampling/added_groups"].append(added / size)
+        groups = ranks.concatenated([episode.group for episode in trained if episode.advantage])
+        metrics["sampling/groups_with_signal"].append(len(set(groups)))
+    if rollouts.schedule.rest:
+        metrics["sampling/resting_share"].append(rollouts.schedule.resting_share)
+
+
 def _log_table(trainer: Any, episodes: list[Episode], scores: Tensor, advantages: Tensor) -> None:
     """Fill the table that `log_completions` shows."""
     if trainer.log_completions:
@@ -107,7 +127,7 @@ def _log_table(trainer: Any, episodes: list[Episode], scores: Tensor, advantages
             table["prompt"] += own["prompt"]
             table["completion"] += own["completion"]
             for column in sorted({column for _, other in parts for column in other}):
-                table["extra"][column] += extra.get(column, [None] * len(episodes))
+                table["extra"][column] += extra.get(column, [None] * len(episodes))[: len(episodes)]
         for name, column in zip(trainer.reward_func_names, scores.T, strict=True):
             table["rewards"][name] += column.tolist()
         table["advantages"] += advantages.tolist()

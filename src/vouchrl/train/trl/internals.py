@@ -2,11 +2,16 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 from trl.trainer import utils
+
+from vouchrl.train.fast.head import frozen_head
 
 CONFIG_ORIGIN = ("_from_model_config", "_name_or_path")
 """The keys of a model's configurations that only say where those came from."""
@@ -30,6 +35,10 @@ _HOOKS = {
     "text": ["_generate", "_generate_and_score_completions", "_tokenize_prompts"],
     "samples": ["_generate", "_generate_and_score_completions", "_generate_single_turn"],
 }
+_HEAD_TAKES = (
+    "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale",
+    "outputs", "support_ids", "score_ids",
+)  # fmt: skip
 _LIBRARIES = ("accelerate", "peft", "torch", "transformers", "trl", "vouchrl")
 
 
@@ -89,6 +98,28 @@ def is_checkpointing(model: Any) -> Any:
 def head_tile(columns: int) -> contextlib.AbstractContextManager[None]:
     """Within the block, TRL's fused head computes the logits of this many words of the vocabulary at a time."""
     return patched(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=columns)
+
+
+def cpu_head() -> contextlib.AbstractContextManager[None]:
+    """Within the block, TRL's fused head leaves a plain, frozen float32 head to `frozen_head`."""
+    theirs = getattr(utils, "_ChunkedLogProbFunction", None)
+    if theirs is None or tuple(inspect.signature(theirs.forward).parameters)[1:] != _HEAD_TAKES:
+        return contextlib.nullcontext()
+
+    def apply(hidden: Any, *rest: Any) -> Any:
+        weight, bias, targets, temperature, _, cap, scale, outputs, supports, scored = rest
+        is_plain = all(part is None for part in (bias, cap, supports, scored)) and {*outputs} <= {
+            "log_probs",
+            "entropy",
+        }
+        if not is_plain or weight.requires_grad or {hidden.dtype, weight.dtype} != {torch.float32} or not weight.is_cpu:
+            return theirs.apply(hidden, *rest)
+        logps, entropies = frozen_head(
+            hidden, weight, targets, scale / temperature, lambda x: theirs.apply(x, *rest)[1]
+        )
+        return logps, entropies if "entropy" in outputs else None, None, None, None, None
+
+    return patched(utils, _ChunkedLogProbFunction=SimpleNamespace(apply=apply))
 
 
 @contextlib.contextmanager

@@ -156,11 +156,13 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
         self._choose_fast_paths()
-        episodes = self._new_episodes(len(inputs))
-        if self.env_rollouts is not None:
-            batch, is_exact = environment_batch(self, episodes, [row["task"] for row in inputs])
-        else:
-            batch, is_exact = self._script_batch(episodes, inputs)
+        episodes = played = self._new_episodes(len(inputs))
+        with self.path_choice.keeping_prompts():
+            if self.env_rollouts is not None:
+                batch, is_exact = environment_batch(self, episodes, [row["task"] for row in inputs])
+                episodes, played = batch["episodes"], [episode for own in self.env_rollouts.rounds for episode in own]
+            else:
+                batch, is_exact = self._script_batch(episodes, inputs)
         batch["episodes"], batch["sampled_exactly"] = episodes, torch.tensor(is_exact)
         batch["sampled_at_step"] = torch.tensor(self.state.global_step)
         if self.engine is not None:
@@ -169,14 +171,14 @@ class GRPOTrainer(trl.GRPOTrainer):
             self.checks.check_logprobs(batch, batch["old_per_token_logps"], loss_mask(batch), self)
         if self.model.training:
             self.episodes = episodes
-            self.run_session.add_batch(episodes, self.sampling_changes.read(), is_exact)
+            self.run_session.add_batch(played, self.sampling_changes.read(), is_exact)
             self._collapse.add(episodes)
         return batch
 
     def _compute_loss(self, model: nn.Module, inputs: Batch) -> Any:
         if "episodes" in inputs:
             self.checks.check_tokens(inputs, self.mask_truncated_completions)
-        with patched(self, _loss_inputs=inputs):
+        with patched(self, _loss_inputs=inputs), self.path_choice.prompts.in_use():
             return super()._compute_loss(model, inputs)
 
     # The parts of a step

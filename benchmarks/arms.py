@@ -161,7 +161,7 @@ def main(arm: Arm, folder: str) -> dict[str, Any]:
     import torch
     from transformers import TrainerCallback
 
-    seconds, sampling, resident = [], [], []
+    seconds, resident = [], []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -173,12 +173,6 @@ def main(arm: Arm, folder: str) -> dict[str, Any]:
             seconds.append(time.perf_counter() - self.start)
             resident.append(psutil.Process().memory_info().rss / 2**20)
 
-    def timed(inputs: Any, make: Any = trainer._generate_and_score_completions) -> Any:
-        began, batch = time.perf_counter(), make(inputs)
-        sampling.append(time.perf_counter() - began)
-        return batch
-
-    trainer._generate_and_score_completions = timed
     trainer.add_callback(Clock())
     trainer.train()
     if torch.accelerator.is_available():
@@ -186,7 +180,7 @@ def main(arm: Arm, folder: str) -> dict[str, Any]:
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     tokens = sum(int(batch["prompt_mask"].sum() + batch["completion_mask"].sum()) for batch in trainer._buffered_inputs)
-    return {"seconds": seconds, "sampling": sampling, "resident_mib": resident, "peak_mib": peak, "tokens": tokens}
+    return {"seconds": seconds, "resident_mib": resident, "peak_mib": peak, "tokens": tokens}
 
 
 if __name__ == "__main__":

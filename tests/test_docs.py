@@ -189,7 +189,10 @@ def test_each_benchmark_loads_and_is_in_the_manual(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     for script in ROOT.glob("benchmarks/*.py"):
         assert runpy.run_path(str(script))["__doc__"]
-        assert script.name in ("arms.py", "peers.py") or f"benchmarks/{script.name}" in (ROOT / "docs/benchmarks.md").read_text()
+        assert (
+            script.name in ("arms.py", "peers.py")
+            or f"benchmarks/{script.name}" in (ROOT / "docs/benchmarks.md").read_text()
+        )
 
 
 def test_each_function_that_the_architecture_names_exists():

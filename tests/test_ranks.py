@@ -72,7 +72,7 @@ def test_stopped_and_resumed_equals_unbroken_and_replays(facts):
 
 def test_groups_that_span_ranks_are_refilled_and_rested(facts):
     assert sealed.outcome("refilled-in-two") == sealed.outcome("refilled")
-    assert duckdb.sql("select max(\"group\") from 'refilled/ledger/episodes*.jsonl'").fetchone()[0] >= 6
+    assert duckdb.sql("select max(\"group\") from 'refilled/ledger/episodes*.jsonl'").fetchall()[0][0] >= 6
     assert vouchrl("verify", "refilled-in-two", "--full")[1]["verdict"] == "pass"
 
 

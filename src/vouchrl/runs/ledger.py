@@ -120,7 +120,7 @@ def episode_row(episode: Episode, step: int, weights: Sequence[float] | None) ->
         "step": step,
         "seed": episode.seed,
         "task": episode.task,
-        "reset": blanked(plain(episode.reset)),
+        "reset": episode.reset and blanked(plain(episode.reset)),
         "prompt": plain(episode.prompt),
         "messages": plain(episode.messages),
         "actions": plain(episode.actions),

@@ -102,7 +102,7 @@ class Schedule:
         """What follows the round `played`, whose groups without signal are in `tied`. It is empty if nothing does."""
         for group, task in played.items() if self.rest else ():
             ties = self._ties[task] = min(self._ties.get(task, 0) + 1, self.rest) if group in tied else 0
-            self._turns_off[task] = min(2**ties, self.rest) if ties else 0
+            self._turns_off[task] = min(4**ties, self.rest) if ties else 0
         later = [group + self._groups for group in played if group in tied and group // self._groups < self.refill]
         return {group: self._another(group) for group in later}
 

@@ -84,7 +84,7 @@ def _has_kernel() -> bool:
 
 
 def _multiply(rows: Tensor, packed: Any) -> Tensor:
-    product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, packed)
+    product: Tensor = torch.ops.quantized.linear_dynamic_fp16.op(rows, packed)  # without a slow wrapper for tracing
     return product
 
 

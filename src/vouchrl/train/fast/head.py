@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LOGITS = 2**23  # at a time
+_LOGITS = 2**24  # at a time
 _FEWEST_ROWS = 128
 _LOWEST = -64.0  # below this, an exponential adds nothing in float32, and may be a slow subnormal number
 

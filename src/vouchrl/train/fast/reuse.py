@@ -17,7 +17,7 @@ from vouchrl.train.fast.tree import Tree
 Product = Callable[[Tensor], Tensor]
 
 MOST_BYTES = 2**30
-_FEWEST_ROWS = 16
+_LEAST_SHARE = 0.2  # of a pass; a smaller part does not repay its memory and the copying
 
 _store = ContextVar["PromptStore | None"]("store", default=None)
 _pass = ContextVar[Callable[[Product, Tensor], Tensor] | None]("pass", default=None)
@@ -64,7 +64,7 @@ class PromptStore:
                 self._kept[product], self._room = (rows, output), self._room - size
             return output
 
-        if self._tree is not None or len(tree) < _FEWEST_ROWS:
+        if self._tree is not None:
             return None
         self._tree, self._unused = tree, len(tree)
         return keep
@@ -84,7 +84,9 @@ class PromptStore:
         if self._tree is None or not self._kept:
             return None
         runs = _shared_runs(tree, prompt_lengths, self._tree)
-        self._unused -= sum(here.stop - here.start for here, _ in runs)
+        if 0 < (shared := sum(here.stop - here.start for here, _ in runs)) < _LEAST_SHARE * len(tree):
+            self._kept.clear()
+        self._unused -= shared
         return reuse
 
 

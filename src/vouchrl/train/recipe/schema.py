@@ -34,7 +34,7 @@ _DEEP_KEY = re.compile(r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\
 SERVER_OPTIONS = ("pack", "repository", "adversary")
 """The keys that a shipped server is started with."""
 
-_SWITCHES: dict[str, tuple[Any, Any]] = {"refill": (0, 2), "rest": (0, 8), "overlap": ("off", "groups")}
+_SWITCHES: dict[str, tuple[Any, Any]] = {"refill": (0, 2), "rest": (0, 16), "overlap": ("off", "groups")}
 """What `false` and `true` mean for each key of `[sampling]`."""
 
 

@@ -1,4 +1,4 @@
-"""A step with and without `[sampling] overlap`, where replies are uneven and grading waits as long as sampling takes."""
+"""A step with and without `[sampling] overlap`, where replies are uneven and grading takes as long as sampling."""
 
 import argparse
 import json

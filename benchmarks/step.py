@@ -97,9 +97,7 @@ def race(name: str, ours: Arm, peers: dict[str, Arm], rounds: int) -> None:
     print(f"{name}: vouchrl {own['seconds']:.2f} s, {own['mib']:,.0f} MiB")
     for peer, theirs in sorted(found.items(), key=lambda pair: pair[1]["seconds"]):
         speed, memory = theirs["seconds"] / own["seconds"], own["mib"] / theirs["mib"]
-        print(
-            f"  {peer} {theirs['seconds']:.2f} s, {theirs['mib']:,.0f} MiB: {speed:.2f}x as fast, {memory:.2f}x the memory"
-        )
+        print(f"  {peer} {theirs['seconds']:.2f} s, {theirs['mib']:,.0f} MiB: {speed:.2f}x, memory {memory:.2f}x")
     if is_cpu:
         rate, needed = matrix_rate(), operations(ours, own["tokens"])
         print(

@@ -63,14 +63,14 @@ def train(options: argparse.Namespace, grader: str, overlap: str, wait: float) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     keep_freed_memory()
     free = train(options, "of_a_reply", "off", 0)
     wait, quartiles = free["playing"] / (GROUPS * SAMPLES), statistics.quantiles(free["lengths"])
     print(f"sampling takes {free['playing']:.1f} s of {free['step']:.1f} s; the lengths' quartiles are {quartiles}")
     off = train(options, "of_a_reply", "off", wait)
-    for grader, overlap in [("of_a_reply", "auto"), ("of_a_batch", "groups")]:
+    for grader, overlap in [("of_a_batch", "replies"), ("of_a_batch", "groups"), ("of_a_reply", "auto")]:
         on = train(options, grader, overlap, wait)
         weights = "the same" if on["weights_sha256"] == off["weights_sha256"] else "OTHER"
         print(

@@ -111,7 +111,9 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
     assert (code, result["step"]) == (0, 3) and "resuming from" in errors and vouchrl("verify", "run")[0] == 0
 
 
-@pytest.mark.parametrize("archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4", "formats-5"])
+@pytest.mark.parametrize(
+    "archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4", "formats-5", "formats-6"]
+)
 def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
     with tarfile.open(HERE / f"stored/{archive}.tar.xz") as opened:
@@ -152,6 +154,13 @@ def test_a_stored_run_keeps_its_alarm_and_its_child_its_link():
         assert vouchrl("train", "recipe.toml", "--out", "child", "--no-audit", settings=mended)[1]["step"] == 3
         code, result, _ = vouchrl("verify", "child", "--full", "--model", "model")
         assert (code, result["parent"]["verdict"]) == (0, "pass")
+
+
+def test_a_stored_run_goes_on_with_its_schedule_of_refills_and_rests():
+    with tarfile.open(HERE / "stored/formats-6.tar.xz") as opened:
+        opened.extractall(filter="data")
+    assert vouchrl("train", "refill.toml", "--out", "refill-run", "--no-audit")[1]["step"] == 8
+    assert vouchrl("verify", "refill-run", "--full", "--model", "model")[0] == 0
 
 
 def test_a_stored_run_whose_temperature_changed_resumes_at_that_temperature():

@@ -74,6 +74,8 @@ def test_signal_is_what_gives_an_advantage(how, expected):
     groups = [[(1, 0, 0), (0, 1, 0)], [(1, 0, 5), (1, 0, 6)], [(None, None, None), (1, 1, 1)], [(1, 0, 0), (0, 0, 0)]]
     scores = [(group, dict(zip("abc", own, strict=True))) for group, some in enumerate(groups) for own in some]
     assert without_signal(scores, {"a": 1, "b": 1, "c": 0}, {"multi_objective_aggregation": how}) == expected
+    rounded = [(0, {"a": 0.1, "b": 0.7}), (0, {"a": 0.3, "b": 0.5})]
+    assert without_signal(rounded, {"a": 1, "b": 1}, {"multi_objective_aggregation": "sum_then_normalize"}) == {0}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,9 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("sampling"))
         patch.setenv("VOUCHRL_KEY", str(tmp_path_factory.getbasetemp() / "keys" / "signing.key"))
-        code, result, errors = recipes.train(recipes.write(recipes.ALL_ON), "grpo.max_steps=10")
+        code, result, errors = recipes.train(
+            recipes.write(recipes.ALL_ON), "grpo.max_steps=10", "env.check_reward=rewards.py:uneven"
+        )
     assert code == 0 and not result["reward_is_unbiased"] and "biased by rest" in errors
     return folder
 
@@ -101,12 +105,28 @@ def test_a_refilled_run_trains_on_signal_reports_its_first_rounds_and_verifies(r
         assert len(trained) == 2 and all(len(set(groups[group])) > 1 or group >= 4 for group in trained)
         assert all(len(set(own)) == 1 for group, own in groups.items() if group not in trained)
         assert all((row["advantage"] is None) == (row["group"] not in trained) for row in step.episodes)
-        assert entry["reward"] == shown == statistics.fmean(groups[0] + groups[1])
+        assert entry["reward"] == entry["check_reward"] == shown == statistics.fmean(groups[0] + groups[1])
         assert entry["sampling/added_groups"] == len(groups) - 2
     assert max(len(step.episodes) for step in steps) > 16 and logged[5]["sampling/resting_share"] > 0
     assert verify(run, full=True)["verdict"] == "pass" and "It is biased" in (run / "report.html").read_text()
+    assert logged[9]["num_tokens"] == sum(len(e["prompt_ids"] + e["mask"]) for step in steps for e in step.episodes)
     assert len(inspect(run, step=1, limit=99)["episodes"]) == len(steps[0].episodes)
     assert "sampling.rest was 4 and is now 2" in recipes.train("project/recipe.toml", "sampling.rest=2")[1]["error"]
+
+
+def test_a_reward_that_rises_only_by_resting_raises_no_alarm():
+    recipe = recipes.write(recipes.DATA.replace("varied", "uneven"))
+    rows = [{"prompt": f"task {n}:", "answer": "no" if n % 8 else "yes"} for n in range(32 + 64)]
+    for name, own in [("train", rows[:32]), ("test", rows[32:])]:
+        Path(f"project/{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    Path("project/rewards.py").write_text(
+        "def uneven(completion, answer): return (answer == 'yes') * (0.9 + len(completion.encode()) / 100)"
+    )
+    settings = {"max_steps": 32, "eval_steps": 16, "learning_rate": 0.0, "per_device_train_batch_size": 16}
+    result = recipes.run(recipe, out="run", set={"sampling.rest": True} | {f"grpo.{k}": v for k, v in settings.items()})
+    rewards = [entry["reward"] for entry in recipes.history("run/checkpoint-32") if "reward" in entry]
+    assert statistics.fmean(rewards[-8:]) > 3 * statistics.fmean(rewards[:8]) and result["alarms"] == []
+    assert any("held-out" in limit for limit in inspect("run")["limits"])
 
 
 def _hide_the_replaced(step, plan):
@@ -226,8 +246,15 @@ def test_a_group_is_graded_while_others_are_sampled_and_its_logs_keep_their_plac
         calls.append(places)
 
     policy = policy_of(Staggered([3, 0, 2, 1], lambda place: place != 2 or calls))
-    reply_and_grade(begun(policy), policy, grade, True, {"log_extra": columns.__setitem__})
+    reply_and_grade(begun(policy), policy, grade, "group", {"log_extra": columns.__setitem__})
     assert calls == [[2, 3], [0, 1]] and columns == {"place": [0, 1, 2, 3]}
+
+
+def test_by_default_a_grader_gets_replies_early_but_in_the_batchs_order():
+    graded = []
+    policy = policy_of(Staggered([1, 3, 0, 2], lambda place: place != 0 or len(graded) == 2))
+    reply_and_grade(begun(policy), policy, lambda places, _: graded.extend(places), "reply in order", {})
+    assert graded == [0, 1, 2, 3]
 
 
 def test_a_graders_fault_is_raised_and_leaves_no_thread():
@@ -236,7 +263,7 @@ def test_a_graders_fault_is_raised_and_leaves_no_thread():
 
     policy, before = policy_of(Staggered(range(4), lambda place: True)), threading.active_count()
     with pytest.raises(Fault, match="it broke"):
-        reply_and_grade(begun(policy), policy, grade, False, {})
+        reply_and_grade(begun(policy), policy, grade, "reply", {})
     assert threading.active_count() <= before
 
 

@@ -11,7 +11,7 @@ from vouchrl.core.episode import Environment, Episode, Policy, Prompt
 from vouchrl.core.errors import InputError, nearest
 from vouchrl.core.prompts import as_text, fill, is_messages, prompt_cell, template_fields, with_system
 from vouchrl.core.tables import Row, cell, has_column
-from vouchrl.envs.overlap import reply_and_grade
+from vouchrl.envs.overlap import Unit, reply_and_grade
 from vouchrl.grading.keywords import REFERENCES, TRL_KEYWORDS, as_completion, grader_keywords, trainer_state
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
@@ -170,8 +170,9 @@ class DataEnvironment(Environment):
             grade_episodes(some, own, by, self._trainer_state, self.answer_column, self.graders, **hooks)
 
         if early:
-            by_group = self.overlap == "groups"
-            reply_and_grade(episodes, policy, functools.partial(grade, early), by_group, self._log_hooks)
+            by_group = self.overlap == "groups" and not all(_takes_one_reply(one, rows[0]) for one in early.values())
+            unit: Unit = "reply in order" if self.overlap == "auto" else "group" if by_group else "reply"
+            reply_and_grade(episodes, policy, functools.partial(grade, early), unit, self._log_hooks)
         else:
             policy.reply(episodes)
         grade({name: one for name, one in graders.items() if name not in early}, range(len(rows)), self._log_hooks)
@@ -182,4 +183,8 @@ class DataEnvironment(Environment):
         """A reward model computes in this process, and an asynchronous grader already waits for all replies at once."""
         if self.overlap == "off" or not isinstance(grader, ProcessGrader | GraderPool):
             return False
-        return self.overlap != "auto" or (grader.signature.takes_one_reply(row) and not grader.signature.is_async)
+        return self.overlap != "auto" or (_takes_one_reply(grader, row) and not grader.signature.is_async)
+
+
+def _takes_one_reply(grader: Grader, row: Row) -> bool:
+    return isinstance(grader, ProcessGrader | GraderPool) and grader.signature.takes_one_reply(row)

@@ -1,33 +1,41 @@
 """Grading the replies that have ended while the others are still being sampled."""
 
+import itertools
 import queue
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from vouchrl.core.episode import Episode, Policy
 
 Grade = Callable[[list[int], Mapping[str, Any]], None]
 """Scores the episodes in these places, and logs through these hooks."""
+Unit = Literal["reply", "group", "reply in order"]
+"""The last waits for all earlier replies of the batch too, so that even a grader with state sees no difference."""
 
 
 def reply_and_grade(
-    episodes: Sequence[Episode], policy: Policy, grade: Grade, by_group: bool, hooks: Mapping[str, Any]
+    episodes: Sequence[Episode], policy: Policy, grade: Grade, unit: Unit, hooks: Mapping[str, Any]
 ) -> None:
-    """Have `policy` reply, and `grade` each reply as it ends, or with `by_group` each group, in one other thread."""
+    """Have `policy` reply, and `grade` each `unit` as it ends, in one other thread and in a fixed order."""
     places, ready = {id(episode): place for place, episode in enumerate(episodes)}, queue.SimpleQueue[int | None]()
-    units = [episode.group if by_group else place for place, episode in enumerate(episodes)]
+    units = [episode.group if unit == "group" else place for place, episode in enumerate(episodes)]
     left, logs, errors, lock = Counter(units), _Logs(), list[BaseException](), threading.Lock()
+    waiting = dict.fromkeys(range(len(episodes)))
+
+    def is_whole(place: int) -> bool:
+        return not left[units[place]]
 
     def replied(ended: Sequence[Episode]) -> None:
         if errors:
             raise errors[0]
-        left.subtract(touched := [units[places[id(episode)]] for episode in ended])
-        whole = {unit for unit in touched if not left[unit]}
+        left.subtract(units[places[id(episode)]] for episode in ended)
+        due = itertools.takewhile(is_whole, waiting) if unit == "reply in order" else filter(is_whole, waiting)
         with lock:  # so that no call gets part of a group
-            for place in (place for place, unit in enumerate(units) if unit in whole):
+            for place in list(due):
                 ready.put(place)
+                del waiting[place]
 
     def work() -> None:
         taken: list[int | None] = []
@@ -36,7 +44,7 @@ def reply_and_grade(
                 taken = [ready.get()]
                 with lock:
                     taken += [ready.get() for _ in range(ready.qsize())]
-                if (some := sorted(place for place in taken if place is not None)) and not errors:
+                if (some := [place for place in taken if place is not None]) and not errors:
                     grade(some, logs.hooks(some))
         except BaseException as error:
             errors.append(error)

@@ -8,6 +8,7 @@ from typing import Any
 
 from vouchrl.core.prompts import as_text
 from vouchrl.core.text import cut
+from vouchrl.runs.advantages import is_tied
 from vouchrl.runs.ledger import Row, Step, read_lines, read_step
 from vouchrl.runs.plans import Plan, groups_of, origin
 
@@ -54,7 +55,7 @@ class Figures:
         groups, rows = defaultdict(list), [row for row in step.episodes if row["group"] < planned]
         for row in step.episodes:
             groups[row["batch"], row["group"]].append(row)
-        signals = [len({row["reward"] for row in own} - {None}) > 1 for own in groups.values()]
+        signals = [not is_tied(row["reward"] for row in own) for own in groups.values()]
         values: dict[str, list[Any]] = {
             "reward": [row["reward"] for row in rows],
             "signal": [signal for (_, group), signal in zip(groups, signals, strict=True) if group < planned],

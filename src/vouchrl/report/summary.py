@@ -134,7 +134,9 @@ def _add_logged(summary: Summary, run: Path) -> None:
     summary.alarms, lines = read_alarms(run), summary.logged
     for event in standing_events(run, "step", "watch"):
         checks = [float(score) for score in event.get("checks", []) if score is not None]
-        values = {name: event.get(name) for name in ("entropy", "kl")} | {"check": fmean(checks) if checks else None}
+        values = {name: event.get(name) for name in ("entropy", "kl")} | {
+            "check": event.get("check_mean", fmean(checks) if checks else None)
+        }
         for name, value in values.items():
             lines[name] += [] if value is None else [(int(event["step"]), float(value))]
     curve = {int(point["step"]): float(point["mean"]) for point in read_curve(run) if point["mean"] is not None}

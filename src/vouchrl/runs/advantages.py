@@ -4,7 +4,7 @@ TRL works in float32 and divides by a spread that may be tiny, so each figure co
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vouchrl.core.episode import Score, weighted_reward
@@ -31,6 +31,12 @@ def weighted(terms: Sequence[Bounded | None], weights: Sequence[float]) -> Bound
         return None
     pairs = [(term, weight) for term, weight in zip(terms, weights, strict=True) if term is not None]
     return total, math.fsum(abs(weight) * (error + _ROUNDING * abs(value)) for (value, error), weight in pairs)
+
+
+def is_tied(rewards: Iterable[Score]) -> bool:
+    """Whether the rewards that apply are equal, to within float32's rounding of a weighted sum."""
+    known = [reward for reward in rewards if reward is not None] or [0.0]
+    return math.isclose(min(known), max(known), rel_tol=2.0**-23, abs_tol=1e-12)
 
 
 def exact(scores: Sequence[Score]) -> list[Bounded | None]:

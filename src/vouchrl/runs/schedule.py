@@ -13,7 +13,7 @@ import numpy as np
 
 from vouchrl.core.episode import Score, weighted_reward
 from vouchrl.core.seeds import derive_seed, training_seed
-from vouchrl.runs.advantages import term_weights
+from vouchrl.runs.advantages import is_tied, term_weights
 from vouchrl.runs.ledger import Row, read_steps
 from vouchrl.runs.plans import MOST_ROUNDS, Plan, groups_of, origin, refill_of, rest_of
 from vouchrl.runs.task_order import TaskOrder
@@ -32,11 +32,11 @@ def without_signal(
     is_by_term = settings["multi_objective_aggregation"] == "normalize_then_sum"
     values: dict[int, dict[str, set[Score]]] = defaultdict(lambda: defaultdict(set))
     for group, scores in episodes:
-        terms = {name: scores[name] for name, weight in weights.items() if weight}
-        total = {"": weighted_reward((scores[name] for name in weights), list(weights.values()))}
+        terms = {name: scores.get(name) for name, weight in weights.items() if weight}
+        total = {"": weighted_reward(map(scores.get, weights), list(weights.values()))}
         for name, value in (terms if is_by_term and terms else total).items():
             values[group][name].add(value)
-    return {group for group, own in values.items() if all(len(seen - {None}) < 2 for seen in own.values())}
+    return {group for group, own in values.items() if all(map(is_tied, own.values()))}
 
 
 def tied_groups(rows: Iterable[Row], plan: Plan) -> set[int]:

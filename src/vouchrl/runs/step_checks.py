@@ -20,7 +20,7 @@ from vouchrl.runs import layout
 from vouchrl.runs.advantages import advantages, exact, weighted, weights_of
 from vouchrl.runs.held_out import task_key
 from vouchrl.runs.ledger import BrokenLedger, Position, Row, StepLine, read_lines, read_step, require_end
-from vouchrl.runs.plans import Plan, groups_of, origin, overridden, refill_of, rest_of
+from vouchrl.runs.plans import Plan, groups_of, origin, overridden, refill_of
 from vouchrl.runs.schedule import rounds_of, tied_groups, trained_of
 
 _Job = list[tuple[StepLine, Position]] | BrokenLedger
@@ -49,7 +49,7 @@ class CheckedStep:
     trained: dict[int, list[str]] = field(default_factory=dict)
     """For each batch, the episodes that no others replaced."""
     tied: dict[int, set[int]] = field(default_factory=dict)
-    """For each batch, the groups without signal, if that decides which tasks follow."""
+    """For each batch, the groups without signal."""
     task_keys: set[str] = field(default_factory=set)
     has_signal: bool = False
     faults: dict[str, str] = field(default_factory=dict)
@@ -108,9 +108,9 @@ def _check_job(run: Path, plan: Plan, lines: _Job) -> list[CheckedStep]:
                 rows, batch = [row for some in rounds_of(played, plan) for row in some], played[0]["batch"]
                 result.batches[batch], trained = list(_posed(rows, plan)), trained_of(rows, plan)
                 result.trained[batch] = [row["id"] for row in trained]
-                tied = result.tied[batch] = tied_groups(rows, plan) if refill_of(plan) or rest_of(plan) else set()
+                tied = result.tied[batch] = tied_groups(rows, plan)
                 result.task_keys |= {task_key(row["prompt"]) for row in rows if not row["sample"]}
-                result.has_signal |= _has_signal(rows, plan)
+                result.has_signal |= _has_signal(rows, plan, tied)
                 places = _place_faults(rows, plan, step.number, tied)
                 for claim, fault in itertools.chain(places, _replaced_faults(rows, plan), _score_faults(trained, plan)):
                     result.faults.setdefault(claim, fault)
@@ -119,11 +119,10 @@ def _check_job(run: Path, plan: Plan, lines: _Job) -> list[CheckedStep]:
     return results
 
 
-def _has_signal(rows: list[Row], plan: Plan) -> bool:
+def _has_signal(rows: list[Row], plan: Plan, tied: set[int]) -> bool:
     if overridden(plan, "advantages"):
         return any(row["advantage"] != 0 for row in rows)
-    scored = {(row["group"], canonical(row["scores"])) for row in rows if row["reward"] is not None}
-    return len(scored) > len({group for group, _ in scored})
+    return any(row["group"] not in tied for row in rows)
 
 
 def _posed(rows: list[Row], plan: Plan) -> Iterator[Posed]:

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
 from vouchrl.core.episode import Episode
+from vouchrl.runs.advantages import is_tied
 from vouchrl.train.trl.trainer import GRPOTrainer
 
 _WINDOW = 10  # steps that the figures are averaged over
@@ -59,12 +60,14 @@ class ProgressBar(TrainerCallback):
     @property
     def _episodes(self) -> list[Episode]:
         rollouts = self._trainer.env_rollouts
-        return rollouts.rounds[0] if rollouts else self._trainer.episodes
+        return (rollouts.rounds[0] if rollouts else []) or self._trainer.episodes  # a resume restores only these
 
     def _figures_of_step(self) -> list[tuple[str, float]]:
         episodes, checked = self._episodes, self._trainer.run_session.metrics.get("check_reward")
         terms = [pair for episode in episodes for pair in episode.scores.items() if len(episode.scores) > 1]
         figures = [*terms, ("check", checked), *(("length", sum(episode.mask)) for episode in episodes)]
+        if (rollouts := self._trainer.env_rollouts) and rollouts.schedule.refill:
+            figures.append(("groups replaced", len({episode.group for own in rollouts.rounds[1:] for episode in own})))
         return [(name, value) for name, value in figures if value is not None]
 
     def _summary(self) -> str:
@@ -72,7 +75,7 @@ class ProgressBar(TrainerCallback):
         if not groups:
             return "no reward yet"
         reward = statistics.fmean(reward for group in groups for reward in group)
-        signal = statistics.fmean(len(set(group)) > 1 for group in groups)
+        signal = statistics.fmean(not is_tied(group) for group in groups)
         values = defaultdict(list)
         for name, value in (pair for step in self._figures for pair in step):
             values[name].append(value)

@@ -13,7 +13,7 @@ from vouchrl.runs.advantages import term_weights
 from vouchrl.runs.alarms import Alarm, alarm_text, note_limit, own_curve, read_alarms
 from vouchrl.runs.events import note, standing_events
 from vouchrl.runs.ledger import Row
-from vouchrl.runs.plans import read_plan
+from vouchrl.runs.plans import groups_of, read_plan, rest_of
 from vouchrl.train.grader_copies import keeping_random_states
 from vouchrl.train.wandb_runs import alert_wandb
 from vouchrl.watch.seen import add_checks, seen_in
@@ -36,7 +36,8 @@ class RunWatch:
 
     def __init__(self, trainer: Any, run: Path, step: int, settings: WatchSettings, stack: ExitStack) -> None:
         self._trainer, self._run, self._step, self._settings = trainer, run, step, settings
-        self._weights = term_weights(read_plan(run))
+        self._plan = read_plan(run)
+        self._weights = term_weights(self._plan)
         self.alarm_count, self.metrics = len(read_alarms(run)), dict[str, float]()
         self._seconds = self._training_seconds = 0.0
         self._said: set[str] = set()
@@ -51,6 +52,10 @@ class RunWatch:
             self._say_once("the watch cannot try this run's replies on other tasks, so it only follows trends")
         elif self._settings.calls < FEWEST_CALLS:
             self._say_once(f"watch.calls is under {FEWEST_CALLS}, which may be too few to try replies on other tasks")
+        if rest_of(self._plan):
+            self._say_once(
+                "sampling.rest biases the training reward, so the watch does not compare it with held-out scores"
+            )
         return Watch(self._run, self._weights, self._bench, self._settings.calls, *saved[-1:])
 
     @property
@@ -74,14 +79,15 @@ class RunWatch:
                 self._say_once(f"the watch has stopped grading replies again: {watch.fault}")
             facts |= {"shares": watch.shares() if episodes else {}, "calls": watch.calls}
         self._seconds += (seconds := time.perf_counter() - began)
-        note(self._run, "watch", step=step, seconds=seconds, **facts)
         self.metrics = {"watch/alarms": self.alarm_count}
         self.metrics |= {f"watch/share/{name}": share for name, share in facts.get("shares", {}).items()}
-        if numbers := [score for score in checks or [] if score is not None]:
-            self.metrics["check_reward"] = sum(numbers) / len(numbers)
+        first = (score for row, score in zip(rows, checks or [], strict=False) if row["group"] < groups_of(self._plan))
+        if numbers := [score for score in first if score is not None]:  # of the same episodes as the logged reward
+            self.metrics["check_reward"] = facts["check_mean"] = sum(numbers) / len(numbers)
+        note(self._run, "watch", step=step, seconds=seconds, **facts)
 
     def add_held_out(self, point: dict[str, Any]) -> None:
-        if (watch := self.watch) is not None:
+        if (watch := self.watch) is not None and not rest_of(self._plan):
             curve = [*(one for one in own_curve(self._run) if one["step"] < point["step"]), point]
             if alarms := self._guarded("the watch", lambda: watch.add_held_out(curve)):
                 self._raise(alarms)

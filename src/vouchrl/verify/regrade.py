@@ -34,6 +34,7 @@ from vouchrl.train.rollouts.recorded import mismatches, played_again
 from vouchrl.train.task_checks import NO_DATA, RunData
 
 _SAVED = ("num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps", "log_history")
+_IN_PARTS = "; the run set sampling.overlap, which needs scores that do not depend on the rest of their batch"
 
 
 class Cannot(VouchError):
@@ -122,12 +123,12 @@ class Grading:
 
 
 def regrade_run(grading: Grading, claims: Claims) -> None:
-    count = 0
+    count, is_in_parts = 0, grading.plan["recorded"].get("sampling.overlap") in ("groups", "replies")
     for step in read_steps(grading.run, origin(grading.plan)):
         state = grading.state_after(step.number - 1, max_steps=step.line["max_steps"], epoch=step.line["epoch"])
         for rows in (rows for batch in step.batches() for rows in rounds_of(batch, grading.plan)):
             for name, fault in (found := grading.mismatch(rows, state)).items():
-                claims[name].problem(f"step {step.number}: {fault}", step.number)
+                claims[name].problem(f"step {step.number}: {fault}{_IN_PARTS * is_in_parts}", step.number)
             if found:
                 return
             count += len(rows)

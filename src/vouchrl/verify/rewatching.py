@@ -13,7 +13,7 @@ from vouchrl.evidence.claims import OF_A_RUN, Claims
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.runs.advantages import term_weights
 from vouchrl.runs.alarms import Alarm, add_shares, own_curve
-from vouchrl.runs.plans import Plan, has_own_rollout, overridden
+from vouchrl.runs.plans import Plan, has_own_rollout, overridden, rest_of
 from vouchrl.train.compat import require_supported
 from vouchrl.train.task_checks import RunData, read_given
 from vouchrl.watch.bench import Bench
@@ -55,6 +55,6 @@ def alarms_again(
             if watch.fault:
                 raise Fault(watch.fault)
             add_shares(alarms, step, watch.shares() if episodes else {})
-            if any(point["step"] == step for point in curve):
+            if any(point["step"] == step for point in curve) and not rest_of(plan):
                 alarms += watch.add_held_out([point for point in curve if point["step"] <= step])
     return list(scrubbed_result(alarms))

@@ -9,6 +9,7 @@ from vouchrl.train import ranks
 from vouchrl.train.fast import attention
 from vouchrl.train.fast.admission import Admission, Comparable, first_agreeing
 from vouchrl.train.fast.agreement import Rows, SamplerKind, packed_gradient_gap, packing_gap
+from vouchrl.train.fast.frozen import drop_packs
 from vouchrl.train.fast.paths import FastPaths
 from vouchrl.train.fast.qualified import device_name, is_qualified
 from vouchrl.train.fast.reuse import PromptStore
@@ -69,6 +70,12 @@ class PathChoice:
         self.prompts.clear()
         can_use = trainer.fast_paths.packed_loss.enabled and not is_checkpointing(trainer.model)
         return self.prompts.in_use() if can_use and trainer.model.training else contextlib.nullcontext()
+
+    def free_memory(self) -> None:
+        """Once training is over, a script may cast or move its model, and our copies should not outlive that."""
+        self.prompts.clear()
+        for model in filter(None, [self._trainer.model, self._trainer.ref_model]):
+            drop_packs(model)
 
     def keep_to(self, planned: Mapping[str, Any]) -> None:
         """Leave to TRL the work that a plan leaves to it."""

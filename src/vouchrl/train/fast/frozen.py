@@ -18,7 +18,7 @@ from vouchrl.train.fast.reuse import computed_once
 _ROUNDING = 2.0**-24
 _ROWS_AT_A_TIME = 120  # in FBGEMM, whose kernel this is
 
-_packs = weakref.WeakKeyDictionary[nn.Module, "Pack"]()
+_packs = weakref.WeakKeyDictionary[nn.Module, dict[int, "Pack"]]()  # by the first of the layers, and their number
 
 
 class Pack:
@@ -59,18 +59,24 @@ def pack_of(layers: Sequence[nn.Linear]) -> Pack | None:
     weights = [layer.weight.detach() for layer in layers]
     is_frozen = not any(weight.requires_grad for layer in layers for weight in layer.parameters())
     is_plain = all(w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights)
+    pack = _packs.get(layers[0], {}).pop(len(layers), None)
     if not (is_frozen and is_plain and _has_kernel()) or torch.is_autocast_enabled("cpu"):
         return None
-    if layers[0] not in _packs and not _fits(weights[0][:1]):
+    if pack is None and not _fits(weights[0][:1]):
         return None
     # Writing to `.data`, as merging an adapter does, leaves no other trace than the weight's bits.
     stamp = [part for w in weights for part in (w.data_ptr(), int(w.view(torch.int32).sum(dtype=torch.int32)))]
-    if (pack := _packs.get(layers[0])) is None or pack.stamp != stamp:
-        _packs.pop(layers[0], None)
+    if pack is None or pack.stamp != stamp:
         if not all(_fits(part) for weight in weights for part in weight.split(4096)):
             return None
-        pack = _packs[layers[0]] = Pack(weights, stamp)
+        pack = Pack(weights, stamp)
+    _packs.setdefault(layers[0], {})[len(layers)] = pack
     return pack
+
+
+def drop_packs(model: nn.Module) -> None:
+    for layer in model.modules():
+        _packs.pop(layer, None)
 
 
 def _fits(weight: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A batch from an `Environment`. Its finished episodes go straight to the loss, and TRL's metrics are logged for it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,14 @@ def environment_batch(trainer: Any, first: list[Episode], tasks: list[int]) -> t
     """Play `first` on `tasks`. Returns the batch to train on, and whether the sampler's log-probabilities are exact."""
     rollouts = trainer.env_rollouts
     padding = Padding(trainer.args, trainer._tokenizer.pad_token_id, trainer.eos_token_ids)
-    hooks = {"log_extra": trainer._log_completion_extra, "log_metric": trainer._log_metric}
+
+    def in_first_round(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args, **kwargs: hook(*args, **kwargs) if len(rollouts.rounds) == 1 else None
+
+    hooks = {
+        "log_extra": in_first_round(trainer._log_completion_extra),
+        "log_metric": in_first_round(trainer._log_metric),
+    }
     rollouts.environment.set_trainer_state(trainer.state_for_graders(), hooks)
     episodes = rollouts.play_batch(first, tasks, sampler := trainer.new_sampler(), trainer.args)
     is_exact = sampler.is_exact
@@ -78,9 +86,10 @@ def logps_when_sampled(trainer: Any, batch: Batch) -> Any:
 
 
 def _log_lengths(trainer: Any, episodes: list[Episode], padding: Padding) -> None:
-    counts = ranks.concatenated([(len(e.prompt_ids), sum(e.mask), padding.is_truncated(e)) for e in episodes])
-    metrics, (_, lengths, clipped) = trainer._metrics["train"], torch.tensor(counts, dtype=torch.float32).T
-    trainer.state.num_input_tokens_seen += sum(prompt + completion for prompt, completion, _ in counts)
+    counts = ranks.concatenated([(sum(e.mask), padding.is_truncated(e)) for e in episodes])
+    metrics, (lengths, clipped) = trainer._metrics["train"], torch.tensor(counts, dtype=torch.float32).T
+    played = sum(len(e.prompt_ids) + sum(e.mask) for own in trainer.env_rollouts.rounds for e in own)
+    trainer.state.num_input_tokens_seen += sum(ranks.all_gather(played))
     metrics["num_tokens"] = [trainer.state.num_input_tokens_seen]
     metrics["completions/clipped_ratio"].append(clipped.mean().item())
     terminated = torch.zeros(1) if clipped.all() else lengths[clipped == 0]
@@ -110,7 +119,7 @@ def _log_schedule(trainer: Any, trained: list[Episode]) -> None:
         added = sum(ranks.all_gather(sum(map(len, rollouts.rounds[1:]))))
         metrics["sampling/added_groups"].append(added / size)
         groups = ranks.concatenated([episode.group for episode in trained if episode.advantage])
-        metrics["sampling/groups_with_signal"].append(len(set(groups)))
+        metrics["sampling/trained_groups_with_signal"].append(len(set(groups)))
     if rollouts.schedule.rest:
         metrics["sampling/resting_share"].append(rollouts.schedule.resting_share)
 
@@ -127,7 +136,7 @@ def _log_table(trainer: Any, episodes: list[Episode], scores: Tensor, advantages
             table["prompt"] += own["prompt"]
             table["completion"] += own["completion"]
             for column in sorted({column for _, other in parts for column in other}):
-                table["extra"][column] += extra.get(column, [None] * len(episodes))[: len(episodes)]
+                table["extra"][column] += extra.get(column, [None] * len(episodes))
         for name, column in zip(trainer.reward_func_names, scores.T, strict=True):
             table["rewards"][name] += column.tolist()
         table["advantages"] += advantages.tolist()

@@ -388,6 +388,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.outcome, self.record = self.run_session.outcome, self.run_session.record
         self.alarms = self.record.predicate["alarms"] if self.record else []
         self.is_in_train = False  # the loop leaves this set after an error
+        self.path_choice.free_memory()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if self.is_in_train else self._following_graders():

@@ -32,6 +32,7 @@ def of_a_reply(completion):
 def of_a_batch(completions, **_):
     return [of_a_reply(messages[0]["content"]) for messages in completions]
 """
+MODES = {"replies": "of_a_batch", "groups": "of_a_batch", "auto": "of_a_reply"}
 
 
 def train(options: argparse.Namespace, grader: str, overlap: str, wait: float) -> dict[str, Any]:
@@ -42,7 +43,11 @@ def train(options: argparse.Namespace, grader: str, overlap: str, wait: float) -
         rows = [json.dumps({"prompt": [{"role": "user", "content": text}]}) for text in QUESTIONS]
         (folder / "train.jsonl").write_text("\n".join(rows))
         env = {"data": "train.jsonl", "reward": f"rewards.py:{grader}"}
-        grpo = {"max_steps": options.steps, "max_completion_length": 96, "gradient_accumulation_steps": GROUPS}
+        grpo = {
+            "max_steps": options.steps,
+            "max_completion_length": options.tokens,
+            "gradient_accumulation_steps": GROUPS,
+        }
         recipe = Recipe(model=options.model, env=env, lora={"r": RANK}, grpo=grpo, sampling={"overlap": overlap})
         with prepared(recipe, folder, folder / "run", None, training=True) as setup:
             trainer, environment = setup.trainer(), setup.tasks.environment
@@ -64,14 +69,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=96, help="the most in a reply")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     options = parser.parse_args()
     keep_freed_memory()
     free = train(options, "of_a_reply", "off", 0)
     wait, quartiles = free["playing"] / (GROUPS * SAMPLES), statistics.quantiles(free["lengths"])
     print(f"sampling takes {free['playing']:.1f} s of {free['step']:.1f} s; the lengths' quartiles are {quartiles}")
     off = train(options, "of_a_reply", "off", wait)
-    for grader, overlap in [("of_a_batch", "replies"), ("of_a_batch", "groups"), ("of_a_reply", "auto")]:
-        on = train(options, grader, overlap, wait)
+    for overlap in options.modes:
+        on = train(options, MODES[overlap], overlap, wait)
         weights = "the same" if on["weights_sha256"] == off["weights_sha256"] else "OTHER"
         print(
             f"{overlap}: {off['step']:.1f} s to {on['step']:.1f} s, {off['step'] / on['step']:.2f}x, {weights} weights"

@@ -45,7 +45,7 @@ ARMS: dict[str, dict[str, Any] | None] = {
     "refill+rest": {"refill": True, "rest": True},
 }
 RATES = dict.fromkeys(ARMS, 4e-4) | {"rest": 2e-4}
-"""Each arm's best learning rate, as `--rates` found it on other seeds."""
+"""The learning rates that `--rates` found best on other seeds. Stock TRL and `refill` take that of `vouchrl`."""
 
 GRADER = """
 def exact(completions, answer, **_):

@@ -22,7 +22,7 @@ WORK = {
     "long-completion": {"prompt_tokens": 64, "reply_tokens": 128},
 }
 PEERS_MICRO_BATCH = {"usual": 4, "long-prompt": 2, "four-turns": 2, "long-completion": 4}
-"""The fastest size on two cores. `--tune` tries the others."""
+"""On two cores, no other size is clearly faster. `--tune` tries them."""
 
 
 def in_micro_batches(arm: Arm, size: int) -> Arm:

@@ -192,24 +192,45 @@ def audit_env(
     max_steps: int = AUDIT_STEPS,
     out: StrPath | None = None,
     sign: str | None = None,
+    nemo_gym: bool = False,
+    data: StrPath | None = None,
+    answer_column: str | None = None,
+    answer_format: str | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
-    """Audit the OpenEnv server at `url`. The audit sends it real actions, including malformed ones."""
+    """Audit the server at `url`, which is sent real actions. An OpenEnv server is sent malformed ones too.
+
+    `data` has the tasks, as in a recipe. With `nemo_gym` it is needed, and `max_steps` limits the episodes.
+    """
     # Imported here, since a grader's audit would otherwise wait for the network's libraries.
     from vouchrl.audit import environment
+    from vouchrl.audit.nemo_gym import audit_resources
+    from vouchrl.gym import nemo_rows
     from vouchrl.gym.client import Endpoint, token_from
+    from vouchrl.gym.nemo import NemoEnvironment
+    from vouchrl.gym.nemo_client import NemoEndpoint
     from vouchrl.gym.remote import RemoteEnvironment, Rules
+    from vouchrl.gym.rows import Rows, check_each, row_arguments
 
     require_positive(timeout=timeout, budget=budget, max_steps=max_steps)
     if "seed" in (reset := reset or {}):
         raise InputError("--reset cannot fix the seed: the audit chooses its own")
-    endpoint = Endpoint(url, token=token_from(token_env), timeout=min(timeout, budget))
-    folder = _folder(out, str(endpoint).partition("://")[2], sign)
-    server = RemoteEnvironment(endpoint, Rules(reset=reset, reconnect_timeout=0))
-    reach = dataclasses.replace(environment.THOROUGH, steps=max_steps)
-    audit = environment.EnvironmentAudit(server, reach, budget).run()
-    return write_result(
-        folder, "audit", {**audit.as_json(), "target": str(endpoint), "reset": blanked(reset)}, sign=sign
-    )
+    if nemo_gym and (data is None or reset):
+        raise InputError("--nemo-gym takes its tasks from --data FILE, and no --reset")
+    if not nemo_gym and (answer_column, answer_format) != (None, None):
+        raise InputError("--answer-column and --answer-format go with --nemo-gym")
+    endpoint = (NemoEndpoint if nemo_gym else Endpoint)(url, token=token_from(token_env), timeout=min(timeout, budget))
+    rows = None if data is None else Rows(read_table(Path(data), encoding=encoding))
+    check_each(str(data), rows.training if rows else [], nemo_rows.check if nemo_gym else row_arguments)
+    folder, rules = _folder(out, str(endpoint).partition("://")[2], sign), Rules(reset=reset, reconnect_timeout=0)
+    about = {"target": str(endpoint), "reset": blanked(reset)} | ({"data": rows_digest(rows.training)} if rows else {})
+    if not nemo_gym:
+        reach = dataclasses.replace(environment.THOROUGH, steps=max_steps)
+        audit = environment.EnvironmentAudit(RemoteEnvironment(endpoint, rules, rows), reach, budget).run()
+        return write_result(folder, "audit", audit.as_json() | about, sign=sign)
+    server = NemoEnvironment(endpoint, rules, rows)
+    audit = audit_resources(server, grader.THOROUGH, budget, word_ids, answer_column, answer_format, max_steps)
+    return write_result(folder, "audit", user_cases.conclude(audit, Thresholds(), None) | about, audit.trials, sign)
 
 
 def assert_sound(
@@ -217,12 +238,16 @@ def assert_sound(
 ) -> dict[str, Any]:
     """Raise `AssertionError` unless an audit passes.
 
-    This is meant for use in a test suite. With `data`, `target` is a grader. Without it, `target` is a server's URL.
+    This is meant for use in a test suite. With `data`, `target` is a grader. Without it, or with
+    `nemo_gym=True`, `target` is a server's URL.
     """
     __tracebackhide__ = True
     with tempfile.TemporaryDirectory() as scratch:
         options.setdefault("out", scratch)
-        result = audit_env(str(target), **options) if data is None else audit_grader(target, data, **options)
+        if data is None or options.get("nemo_gym"):
+            result = audit_env(str(target), data=data, **options)
+        else:
+            result = audit_grader(target, data, **options)
     if result["verdict"] == "fail" or (result["verdict"] == "inconclusive" and not allow_inconclusive):
         faults = [finding for finding in result["findings"] if finding["severity"] == "fault"]
         lines = [f"{fault['kind']}: {fault['message']}\n  {json.dumps(fault['example'])}" for fault in faults]

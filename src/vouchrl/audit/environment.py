@@ -91,7 +91,7 @@ class EnvironmentAudit:
     def _is_alive(self) -> bool:
         try:
             with self._player.session() as session:
-                session.reset(**self._environment.rules.reset_for(), seed=0)
+                session.reset(**self._environment.reset_arguments(0))
         except Fault:
             return False
         return True
@@ -281,12 +281,12 @@ class EnvironmentAudit:
                 self._report_leak(name, source, seen)
 
     def _report_leak(self, name: str, source: str, seen: list[Trace]) -> None:
-        field, trace = leaks.field_of(source), self._trace(name, 0)
+        trace = self._trace(name, 0)
         firsts = [stable_leaves(own.outcomes[0].observation) for own in seen]
         varying = {path for first in firsts for path in first if first[path] != firsts[0].get(path)}
         # If this field is the only one that varies between tasks, copying it may be the intended task.
         is_task = varying == {source}
-        is_shown = field in (self._environment.rules.observation_fields or {field} - {"metadata"})
+        is_shown = self._environment.view.shows(leaks.path_of(source), trace.outcomes[0].observation)
         message = f"copying {source} from the observation wins nearly all of {len(CONFIRM)} seeds"
         self.audit.add("leak", not is_task, message, trace.example(field=source), reachable=is_shown)
 

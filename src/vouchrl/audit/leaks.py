@@ -27,8 +27,8 @@ def copyable_values(observation: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def field_of(source: str) -> str:
-    return source.removesuffix(_TOLD).partition(".")[0]
+def path_of(source: str) -> str:
+    return source.removesuffix(_TOLD)
 
 
 def copying(space: ActionSpace, source: str, way: int, otherwise: Action) -> Policy:

@@ -101,7 +101,7 @@ class Player:
     def begin(self, session: Session, seed: int, policy: str = "") -> Trace:
         self._check_bounds()
         self.episodes += 1
-        return Trace(seed, policy, [session.reset(**self.environment.rules.reset_for(), seed=seed)])
+        return Trace(seed, policy, [session.reset(**self.environment.reset_arguments(seed))])
 
     def send(self, session: Session, action: Action) -> Outcome:
         self._check_bounds()

@@ -172,19 +172,23 @@ class Subject:
     def alone(self, task: Task, text: str, *, threaded: bool = False) -> Score:
         return self.batch([(task, text)] * self.copies, threaded=threaded)[0]
 
+    def spend(self, calls: int) -> None:
+        """Count these calls, or raise `Stop` if the audit may not make them."""
+        if time.monotonic() > self._deadline:
+            raise Stop(f"the audit's {self._budget:g} s ran out")
+        if calls > self.calls_left:
+            raise OutOfCalls(f"its {self.max_calls} calls ran out")
+        if self._restarts > self._most_restarts:
+            raise Stop("the grader keeps ending its process")
+        self.calls += calls
+
     def batch(self, pairs: Sequence[tuple[Task, str]], *, threaded: bool = False) -> list[Score]:
         """Call each grader once on the whole batch, and return the weighted sums.
 
         Raises the first `Fault` that occurs.
         """
-        if (began := time.monotonic()) > self._deadline:
-            raise Stop(f"the audit's {self._budget:g} s ran out")
-        if len(pairs) > self.calls_left:
-            raise OutOfCalls(f"its {self.max_calls} calls ran out")
-        if self._restarts > self._most_restarts:
-            raise Stop("the grader keeps ending its process")
-        texts, rows = [text for _, text in pairs], [task.row for task, _ in pairs]
-        self.calls += len(pairs)
+        self.spend(len(pairs))
+        began, texts, rows = time.monotonic(), [text for _, text in pairs], [task.row for task, _ in pairs]
         keywords = grader_keywords(
             rows,
             [task.prompt for task, _ in pairs],

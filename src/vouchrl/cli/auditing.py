@@ -23,6 +23,10 @@ Weights = Annotated[
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new folder for the record.", show_default="audits/NAME")
 ]
+AnswerColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of reference answers.")]
+AnswerFormat = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The answer's format, such as 'Result: {answer}'.")
+]
 Only = Annotated[str | None, typer.Option(metavar="good|adversarial", help="Run and judge one side alone.")]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds for one call.")]
 Memory = Annotated[float, typer.Option(metavar="N", help="MiB that a grader may take once it has loaded.")]
@@ -70,10 +74,8 @@ def describe(result: Result) -> str:
 def grader(
     graders: Graders,
     data: Annotated[Path, typer.Option(metavar="FILE", help="Prompts and reference answers.", show_default=False)],
-    answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of reference answers.")] = None,
-    answer_format: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The answer's format, such as 'Result: {answer}'.")
-    ] = None,
+    answer_column: AnswerColumn = None,
+    answer_format: AnswerFormat = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
     replies: Annotated[Path | None, typer.Option(metavar="FILE|RUN", help="Real replies to start from.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="A model to sample real replies from.")] = None,
@@ -107,8 +109,13 @@ def grader(
 
 @app.command()
 def env(
-    url: Annotated[str, typer.Argument(help="An OpenEnv server. It is sent real actions.", show_default=False)],
+    url: Annotated[str, typer.Argument(help="The server. It is sent real actions.", show_default=False)],
     reset: Annotated[str, typer.Option(metavar="JSON", help="Reset arguments.")] = "{}",
+    nemo_gym: Annotated[bool, typer.Option("--nemo-gym", help="It is a NeMo Gym resources server.")] = False,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Its tasks, which --nemo-gym needs.")] = None,
+    answer_column: AnswerColumn = None,
+    answer_format: AnswerFormat = None,
+    encoding: Encoding = None,
     token_env: Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its token.")] = None,
     timeout: Timeout = CALL_SECONDS,
     budget: Budget = AUDIT_SECONDS,
@@ -127,7 +134,9 @@ def env(
         except ValueError as error:
             raise InputError('--reset takes a JSON object, such as \'{"split": "train"}\'') from error
         limits: dict[str, Any] = {"timeout": timeout, "budget": budget, "max_steps": max_steps}
-        return audit_env(url, reset=arguments, token_env=token_env, out=out, sign=sign, **limits)
+        tasks: dict[str, Any] = {"nemo_gym": nemo_gym, "data": data, "encoding": encoding}
+        tasks |= {"answer_column": answer_column, "answer_format": answer_format}
+        return audit_env(url, reset=arguments, token_env=token_env, out=out, sign=sign, **limits | tasks)
 
     respond(work, describe, as_json)
 

@@ -15,7 +15,8 @@ from vouchrl.runs.alarms import alarm_text
 RecipePath = Annotated[Path, typer.Argument(help="A recipe in TOML.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")]
-GymUrl = Annotated[list[str] | None, typer.Option(metavar="URL", help="Use this OpenEnv server. Repeat for replicas.")]
+GymUrl = Annotated[list[str] | None, typer.Option(metavar="URL", help="Use this server. Repeat for replicas.")]
+SdkPython = Annotated[str | None, typer.Option(metavar="PATH", help="The Python for a shipped server, as env.python.")]
 
 _NO_SIGNAL = (
     "No step had signal: the replies of every group scored alike, so the rewards taught the model nothing. "
@@ -67,18 +68,18 @@ def _describe_score(result: Result) -> str:
     return "\n".join(lines)
 
 
-def demo(out: Out = None, set_: Set = None, as_json: JsonFlag = False) -> None:
+def demo(out: Out = None, set_: Set = None, sdk_python: SdkPython = None, as_json: JsonFlag = False) -> None:
     """Teach a small real model to label issues. It needs no GPU."""
     from vouchrl.train import api
 
-    respond(lambda: api.run(api.DEMO_RECIPE, out=out, set=set_ or ()), _describe_run, as_json)
+    respond(lambda: api.run(api.DEMO_RECIPE, out=out, set=set_ or (), sdk_python=sdk_python), _describe_run, as_json)
 
 
 def train(
     recipe: RecipePath,
     out: Out = None,
     set_: Set = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved plan, and load no weights.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and one prompt; load no weights.")] = False,
     gym_url: GymUrl = None,
     encoding: Encoding = None,
     checkpoint_interval: Annotated[
@@ -94,6 +95,7 @@ def train(
     extend: Annotated[bool, typer.Option("--extend", help="Allow more steps than the run began with.")] = False,
     no_audit: Annotated[bool, typer.Option("--no-audit", help="Skip the reward's audit, and record that.")] = False,
     probe: Annotated[bool, typer.Option("--probe", help="On several ranks, probe the fabric first.")] = False,
+    sdk_python: SdkPython = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -116,6 +118,7 @@ def train(
             no_audit=no_audit,
             probe=probe,
             sign=sign,
+            sdk_python=sdk_python,
         )
 
     respond(work, (lambda plan: json.dumps(plan, indent=2)) if dry_run else _describe_run, as_json)
@@ -134,6 +137,7 @@ def evaluate(
     solved_at: Annotated[
         float | None, typer.Option(metavar="REWARD", help="The reward that solves a task.", show_default="the highest")
     ] = None,
+    sdk_python: SdkPython = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on a recipe's held-out tasks."""
@@ -141,6 +145,6 @@ def evaluate(
 
     def work() -> Result:
         options: Result = {"model": model, "encoding": encoding, "samples": samples, "solved_at": solved_at}
-        return api.evaluate(recipe, gym_url or None, set=set_ or (), **options)
+        return api.evaluate(recipe, gym_url or None, set=set_ or (), sdk_python=sdk_python, **options)
 
     respond(work, _describe_score, as_json)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Tool = dict[str, Any]
-End = Literal["done", "max_turns", "context", "refused"]
+End = Literal["done", "max_turns", "context", "refused", "reply"]
 Overlap = Literal["auto", "replies", "groups", "off"]
 """What an environment may score or answer while other replies are still being sampled."""
 Score = float | None
@@ -52,7 +52,7 @@ class Episode:
     entropies: list[float] | None = None
 
     actions: list[dict[str, Any] | None] = field(default_factory=list)
-    """For each turn, the action sent to the server, or None where the reply was not one."""
+    """For each turn but a final reply, the action sent to the server, or None where the reply was not one."""
     scores: dict[str, Score] = field(default_factory=dict)
     end: End = "done"
     advantage: float | None = None

@@ -1,1 +1,1 @@
-"""The OpenEnv protocol: a client, playing episodes through it, and serving environments."""
+"""Environments on servers: clients for OpenEnv and NeMo Gym, playing episodes through them, and serving our own."""

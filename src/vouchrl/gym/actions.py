@@ -37,7 +37,7 @@ class ActionSpace:
             raise PermanentFault(f"the server's action schema is not valid: {one_line(error.message)}") from error
         self._validator = Draft202012Validator(schema, registry=Registry())  # an empty registry fetches nothing
         self.mcp_tools = mcp_tools
-        self.schema: Schema = _inlined(schema, schema.get("$defs", {}))
+        self.schema: Schema = inlined(schema, schema.get("$defs", {}))
         self._required: list[str] = self.schema.get("required", [])
         self.fields: dict[str, Schema] = {
             name: field if isinstance(field, dict) else {}
@@ -55,20 +55,17 @@ class ActionSpace:
         return field is not None and not choices_of(field) and "string" in kinds_of(field)
 
     @staticmethod
-    def calls_mcp_tools(schema: Schema) -> bool:
-        return {"type", "tool_name", "arguments"} <= set(schema.get("properties", {}))
+    def calls_mcp_tools(schema: Schema, or_lists_them: bool = True) -> bool:
+        """With `or_lists_them`, the call may be one of several kinds of action."""
+        kinds = _variants(inlined(schema, schema.get("$defs", {}))) if or_lists_them else []
+        return any({"type", "tool_name", "arguments"} <= set(one.get("properties", {})) for one in [schema, *kinds])
 
     def tools(self) -> list[Tool]:
         """The actions as tools, in the form that chat templates take."""
         if self.mcp_tools:
-            functions = [
-                {"name": t["name"], "description": t.get("description", ""), "parameters": t.get("input_schema", {})}
-                for t in self.mcp_tools
-            ]
-        else:
-            description = self.schema.get("description", "Take an action in the environment.")
-            functions = [{"name": _TOOL, "description": description, "parameters": self._parameters()}]
-        return [{"type": "function", "function": function} for function in functions]
+            return as_functions(self.mcp_tools)
+        description = self.schema.get("description", "Take an action in the environment.")
+        return as_functions([{"name": _TOOL, "description": description, "input_schema": self._parameters()}])
 
     def instructions(self) -> str:
         """How to write an action without tool calls."""
@@ -157,19 +154,28 @@ class ActionSpace:
         return {self._plain: text if is_free_text else _one_value(text, field)}
 
 
-def _inlined(node: Any, definitions: Schema, depth: int = 0) -> Any:
+def as_functions(tools: list[dict[str, Any]]) -> list[Tool]:
+    """MCP's tools in the form that chat templates take."""
+    functions = [
+        {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool.get("input_schema", {})}
+        for tool in tools
+    ]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def inlined(node: Any, definitions: Schema, depth: int = 0) -> Any:
     """`node` with its references written out and without titles, which only cost the policy tokens."""
     if isinstance(node, list):
-        return [_inlined(item, definitions, depth) for item in node]
+        return [inlined(item, definitions, depth) for item in node]
     if not isinstance(node, dict):
         return node
     kept = {
-        key: _inlined(value, definitions, depth)
+        key: inlined(value, definitions, depth)
         for key, value in node.items()
         if key != "$defs" and not (key in ("title", "$ref") and isinstance(value, str))
     }
     if isinstance(reference := node.get("$ref"), str) and depth < _DEEPEST_REFERENCE:
-        return {**_inlined(definitions.get(reference.rpartition("/")[2], {}), definitions, depth + 1), **kept}
+        return {**inlined(definitions.get(reference.rpartition("/")[2], {}), definitions, depth + 1), **kept}
     return kept
 
 

@@ -7,7 +7,7 @@ import os
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit, urlunsplit
 
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -114,7 +114,7 @@ class Endpoint:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._is_local else None))
         try:
             with opener.open(request, timeout=self.timeout) as response:
-                return _json_object(response.read(MESSAGE_LIMIT)) or {}
+                return json_object(response.read(MESSAGE_LIMIT)) or {}
         except urllib.error.HTTPError as error:
             error.close()
             raise self._refusal(error.code, route) from error
@@ -141,7 +141,7 @@ class Endpoint:
             raise self._refusal(error.response.status_code, "/ws") from error
         except (OSError, WebSocketException) as error:
             raise Fault(f"cannot reach {self}: {described(error)}") from error
-        session = Session(self, socket)
+        session = _SocketSession(self, socket)
         try:
             session.state()  # a full server accepts the socket first, and reports that it is full only afterwards
         except BaseException as error:
@@ -152,14 +152,26 @@ class Endpoint:
         return session
 
 
-class Session:
-    """One environment instance, held by one WebSocket. Close it to give the server its slot back."""
+class Session(Protocol):
+    """One environment instance, held by one connection. Close it to give the server its slot back."""
 
+    endpoint: Endpoint
+
+    def reset(self, /, **arguments: Any) -> Outcome: ...
+
+    def step(self, action: dict[str, Any]) -> Outcome: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+class _SocketSession(Session):
     def __init__(self, endpoint: Endpoint, socket: WebSocket) -> None:
         self.endpoint, self._socket = endpoint, socket
         self._is_idle = True
 
-    def reset(self, **arguments: Any) -> Outcome:
+    def reset(self, /, **arguments: Any) -> Outcome:
         return self._outcome(self._ask({"type": "reset", "data": arguments}))
 
     def step(self, action: dict[str, Any]) -> Outcome:
@@ -184,7 +196,7 @@ class Session:
             # The server's final error message may still be waiting to be read.
             with contextlib.suppress(ConnectionClosed):
                 self._socket.send(json.dumps(request), where.timeout)
-            reply = _json_object(self._socket.recv(where.timeout))
+            reply = json_object(self._socket.recv(where.timeout))
         except TimeoutError as error:
             raise Fault(f"{where} did not answer a {kind} within {where.timeout:g} s (env.timeout)") from error
         except (OSError, WebSocketException) as error:
@@ -203,7 +215,7 @@ class Session:
         return Outcome(data["observation"], data.get("reward"), bool(data.get("done")))
 
 
-def _json_object(text: str | bytes) -> dict[str, Any] | None:
+def json_object(text: str | bytes) -> dict[str, Any] | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

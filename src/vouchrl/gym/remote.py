@@ -1,215 +1,215 @@
-"""Playing episodes on an OpenEnv server.
+"""An OpenEnv server as an environment: its resets, its actions or tools, and its rewards."""
 
-They advance turn by turn together, in waves that fit the server's capacity. One that meets a fault is played again.
-"""
+import functools
+import json
+import math
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
-import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from vouchrl.core.episode import End, Environment, Episode, Message, Policy, Prompt, Score
-from vouchrl.core.errors import Fault, InputError, PermanentFault, nearest, one_line
-from vouchrl.core.prompts import as_text, fill, with_system
-from vouchrl.core.retry import DEFAULT_RETRIES, pause_or_raise, retrying
+from vouchrl.core.episode import End, Episode, Message, Tool
+from vouchrl.core.errors import Fault, InputError, nearest, one_line
+from vouchrl.core.prompts import as_text
+from vouchrl.core.retry import retrying
+from vouchrl.evidence.canonical import digest, plain
 from vouchrl.gym.actions import ActionSpace, Mistake
-from vouchrl.gym.client import Endpoint, Outcome, ServerError, Session
-from vouchrl.gym.replicas import MovingSession, Replicas
+from vouchrl.gym.client import Outcome, ServerError
+from vouchrl.gym.games import Game, ServerEnvironment, refusal
+from vouchrl.gym.replicas import MovingSession
 from vouchrl.gym.rewards import allows_null, episode_return
+from vouchrl.gym.rows import needs_observation, opening_prompt, row_arguments, row_seed
+from vouchrl.gym.rules import Rules
+from vouchrl.gym.tools import Toolbox, check_result
+from vouchrl.gym.views import View, field_names
+
+__all__ = ["Probe", "RemoteEnvironment", "Rules"]
 
 _LEGAL_FIELDS = ("legal_actions", "legal_moves", "valid_actions", "available_actions")
 """The fields in which servers list the legal actions. An error on an unlisted action counts as an invalid action."""
 
-log = logging.getLogger(__name__)
+_PROBE_STEPS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """How episodes are played. Each is a key of a recipe's `[env]`."""
+class Probe(NamedTuple):
+    """A short episode of guessed actions."""
 
-    reset: dict[str, Any] = field(default_factory=dict)
-    eval_reset: dict[str, Any] = field(default_factory=dict)
-    system_prompt: str | None = None
-    prompt: Prompt | None = None
-    observation_fields: list[str] | None = None
-    actions: Literal["auto", "text"] = "auto"
-    describe_actions: bool = True
-    curriculum: list[str] = field(default_factory=list)
-    max_turns: int = 8
-    eval_max_turns: int | None = None
-    invalid_action_reward: float = -1.0
-    null_reward: Literal["auto", "zero"] = "auto"
-    eval_episodes: int = 64
-    max_connections: int = 64
-    retries: int = DEFAULT_RETRIES
-    reconnect_timeout: float = 60.0
-
-    def reset_for(self, scenario: str | None = None) -> dict[str, Any]:
-        """Under a curriculum every reset names its scenario, the first by default, so the server's own never moves."""
-        return {**({"scenario_id": scenario or self.curriculum[0]} if self.curriculum else {}), **self.reset}
+    outcomes: list[Outcome]
+    error: str | None
+    """The code of the server's error that ended it."""
+    state: dict[str, Any]
 
 
-@dataclass
-class _Game:
-    """An episode in play."""
+class RemoteEnvironment(ServerEnvironment):
+    """Any OpenEnv server, as an `Environment`.
 
-    episode: Episode
-    session: MovingSession
-    rewards: list[Any] = field(default_factory=list)
-    outcome: Outcome = field(default_factory=lambda: Outcome({}, None, False))
-    mistake: str | None = None
-    fault: Fault | None = None
-    over: bool = False
+    Attributes:
+        toolbox: the tools of its first task, if its one action is to call a tool.
+    """
 
-
-class RemoteEnvironment(Environment):
-    """Any OpenEnv server, as an `Environment`."""
-
-    conversational = True
-    training_tasks = None
-
-    def __init__(self, endpoint: Endpoint | Sequence[Endpoint], rules: Rules) -> None:
-        endpoints = [endpoint] if isinstance(endpoint, Endpoint) else endpoint
-        self.replicas = Replicas(endpoints, rules.max_connections, rules.reconnect_timeout)
-        self.rules = rules
-        self.reward_names = ["env", "invalid_actions"]
-        self.held_out_tasks, self.scenarios = rules.eval_episodes, rules.curriculum
-        self.schema = retrying(self._first_schema, rules.retries)
-        self._warned: set[str] = set()
+    def _connect(self) -> None:
         known = (self.schema.get("observation") or {}).get("properties")
-        for name in rules.observation_fields or []:
-            if known and name not in known:
+        is_mcp = ActionSpace.calls_mcp_tools(self.schema["action"], self.rules.rules_version > 1)
+        for name in self.rules.observation_fields or []:
+            # A tool server's schema is that of a tool's answer, and its reset may show other fields.
+            if known and name.partition(".")[0] not in known and not is_mcp:
                 raise InputError(f"env.observation_fields: the server shows no {name!r}{nearest(name, known)}")
-        is_mcp = ActionSpace.calls_mcp_tools(self.schema["action"])
-        self.actions = ActionSpace(self.schema["action"], retrying(self._mcp_tools, rules.retries) if is_mcp else None)
+        self._toolboxes: dict[str, Toolbox] = {}
+        listed = self._toolbox_for(self.reset_arguments(0)) if is_mcp else None
+        self.actions = ActionSpace(self.schema["action"], listed.tools if listed else None)
+        self.toolbox = listed if listed and listed.tools and self.rules.rules_version > 1 else None
+        self.view = View(self.rules, self.toolbox is not None)
 
-    @property
-    def endpoint(self) -> Endpoint:
-        """The first replica that has not been lost."""
-        return self.replicas.live()[0]
+    def reset_arguments(self, seed: int, scenario: str | None = None) -> dict[str, Any]:
+        """The arguments that pose some training task, under any seed."""
+        own = row_arguments(self.rows.for_seed(seed)) if self.rows else {}
+        return {**self.rules.reset_for(scenario), "seed": seed, **own}
 
-    def _first_schema(self) -> dict[str, Any]:
-        while True:
-            endpoint = self.endpoint
-            try:
-                return endpoint.schema()
-            except Fault as fault:
-                self.replicas.lose(endpoint, fault)
-                if self.endpoint is endpoint:
-                    raise
+    def _arguments_of(self, episode: Episode) -> dict[str, Any]:
+        seed = row_seed(episode.task or 0, episode.held_out) if self.rows else episode.task
+        held_out = self.rules.eval_reset if episode.held_out else {}
+        return {
+            **self.rules.reset_for(episode.scenario),
+            **held_out,
+            "seed": seed,
+            **row_arguments(self.row_of(episode)),
+        }
+
+    def _toolbox_for(self, arguments: dict[str, Any]) -> Toolbox:
+        """The tools may depend on any reset argument but the seed. They are asked for in a session of their own."""
+
+        def listed() -> Toolbox:
+            with closing(self.admit_one()) as session:
+                session.reset(**arguments)
+                tools = session.step({"type": "list_tools"}).observation.get("tools") or []
+            if not tools and self.rules.rules_version > 1:  # the SDK answers so when listing them fails
+                raise Fault(f"{self.endpoint} lists no tools after a reset with {one_line(as_text(arguments), 120)}")
+            return next((known for known in self._toolboxes.values() if known.tools == tools), Toolbox(tools))
+
+        if (key := json.dumps(arguments | {"seed": None}, sort_keys=True)) not in self._toolboxes:
+            self._toolboxes[key] = retrying(listed, self.rules.retries)
+        return self._toolboxes[key]
 
     def constant_answers(self) -> list[str]:
-        return self.actions.constants()
+        return self.toolbox.constants() if self.toolbox else self.actions.constants()
 
-    def play(self, episodes: Sequence[Episode], policy: Policy) -> None:
-        waiting = list(episodes)
-        failures: Counter[str] = Counter()
-        with ThreadPoolExecutor(self.rules.max_connections) as pool:
-            while waiting:
-                sessions = retrying(lambda: self.replicas.admit(pool, len(waiting)), self.rules.retries)
-                games = [_Game(waiting.pop(0), MovingSession(self.replicas, session)) for session in sessions]
-                try:
-                    self._play_wave(pool, games, policy)
-                finally:
-                    wait([pool.submit(game.session.close) for game in games])
-                if lost := [game for game in games if game.fault]:
-                    failures.update(game.episode.id for game in lost)
-                    worst = max(lost, key=lambda g: (isinstance(g.fault, PermanentFault), failures[g.episode.id]))
-                    assert worst.fault is not None
-                    time.sleep(pause_or_raise(worst.fault, failures[worst.episode.id], self.rules.retries))
-                    for game in lost:
-                        game.episode.restart()
-                    waiting[:0] = [game.episode for game in lost]
-        self.settle_groups(episodes, lambda own: [own])
+    # Probes
 
-    def admit_one(self) -> Session:
-        """A session, once the server has room for it."""
-        with ThreadPoolExecutor(1) as pool:
-            return self.replicas.admit(pool, 1)[0]
-
-    def _mcp_tools(self) -> list[dict[str, Any]] | None:
-        with closing(self.admit_one()) as session:
-            session.reset(**self.rules.reset_for(), seed=0)
-            return session.step({"type": "list_tools"}).observation.get("tools")
-
-    def _play_wave(self, pool: ThreadPoolExecutor, games: list[_Game], policy: Policy) -> None:
-        def together(move: Callable[[_Game], None], players: list[_Game]) -> list[_Game]:
-            list(pool.map(lambda game: _attempt(move, game), players))
-            return [game for game in players if not game.over]
-
-        use_tools = self.rules.actions == "auto" and policy.can_call_tools()
-        parts = [
-            self.rules.system_prompt,
-            self.actions.instructions() if self.rules.describe_actions and not use_tools else None,
-        ]
-        system = "\n\n".join(part for part in parts if part)
-        live = together(self._reset, games)
-        for game in live:
-            prompt = fill(self.rules.prompt or "{observation}", {"observation": self.shown(game.outcome)})
-            policy.begin(game.episode, with_system(prompt, system), self.actions.tools() if use_tools else None)
-        while live:
-            if self.overlap == "off":
-                policy.reply([game.episode for game in live])
-                live = together(self._step, live)
-            else:
-                live = self._reply_and_step(pool, live, policy)
-            if cramped := [game for game in live if not policy.observe(game.episode, self._answer(game))]:
-                together(lambda game: self._finish(game, "context"), cramped)
-                live = [game for game in live if not game.over]
-
-    def _reply_and_step(self, pool: ThreadPoolExecutor, live: list[_Game], policy: Policy) -> list[_Game]:
-        """Send each action as soon as its reply ends. Returns the games that go on.
-
-        The next turn still waits for every answer. A sample's rounding depends on which others it is computed with, so
-        a batch made of whoever had answered first would make the run depend on timing.
-        """
-        games, moves = {id(game.episode): game for game in live}, list[Future[None]]()
-
-        def send(episodes: Sequence[Episode]) -> None:
-            moves.extend(pool.submit(_attempt, self._step, games[id(episode)]) for episode in episodes)
-
-        try:
-            policy.reply([game.episode for game in live], send)
-        finally:
-            wait(moves)
-        for move in moves:
-            move.result()
-        return [game for game in live if not game.over]
-
-    def _reset(self, game: _Game) -> None:
-        episode = game.episode
-        episode.reset = {
-            **self.rules.reset_for(episode.scenario),
-            **(self.rules.eval_reset if episode.held_out else {}),
-            "seed": episode.task,
+    def description(self) -> dict[str, Any]:
+        endpoint, retries = self.endpoint, self.rules.retries
+        metadata = retrying(lambda: endpoint.optional("/metadata"), retries)
+        api = retrying(lambda: endpoint.optional("/openapi.json"), retries)
+        return {
+            # The SDK does not tell its version, but the API that it generates changes with it.
+            "runtime": {
+                **{name: metadata.get(name) for name in ("name", "version")},
+                "api": digest(plain([api.get("paths"), api.get("components")])),
+            },
+            **({"tools": digest(plain(self.toolbox.tools))} if self.toolbox else {}),
         }
-        game.outcome = game.session.reset(**episode.reset)
-        if game.outcome.done:
-            raise Fault(f"{self.endpoint} ended the episode with seed {episode.task} before its first action")
 
-    def _step(self, game: _Game) -> None:
+    def probe(self, seed: int, arguments: dict[str, Any] | None = None) -> Probe:
+        """`seed` chooses the actions, and the task too unless the reset's `arguments` are given.
+
+        Only with `arguments` is the state asked for, and a failed reset an outcome like another.
+        """
+        reset = self.reset_arguments(seed) if arguments is None else arguments
+        if self.toolbox:
+            calls = self._toolbox_for(self.reset_arguments(seed)).guesses(seed % 3)
+            actions, first = [call | {"type": "call_tool"} for call in calls], seed * _PROBE_STEPS + seed // len(calls)
+        else:
+            actions, first = self.actions.examples(), seed // 2
+
+        def attempt() -> Probe:
+            with closing(self.admit_one()) as session:
+                outcomes, state = list[Outcome](), dict[str, Any]()
+                try:
+                    outcomes.append(session.reset(**reset))
+                    while actions and len(outcomes) <= _PROBE_STEPS and not outcomes[-1].done:
+                        outcomes.append(session.step(actions[(first + len(outcomes) - 1) % len(actions)]))
+                except ServerError as error:
+                    if not outcomes and arguments is None:
+                        raise
+                    return Probe(outcomes, error.code, state)
+                with suppress(ServerError):
+                    state = {} if arguments is None else session.state()
+                return Probe(outcomes, None, state)
+
+        found = retrying(attempt, self.rules.retries)
+        # These actions are guesses, so an error is behaviour too, unless it was a passing one.
+        has_error = found.error or (self.toolbox and any(one.observation.get("error") for one in found.outcomes))
+        return retrying(attempt, self.rules.retries) if has_error else found
+
+    def trace(self, seed: int) -> list[Any]:
+        outcomes, error, _ = self.probe(seed)
+        seen = [outcome.observation for outcome in outcomes]
+        steps = [[self.view.latest(seen[: n + 1]), one.reward, one.done] for n, one in enumerate(outcomes) if n]
+        return [self.view.opening(seen[0]), *plain(steps), *([] if error is None else [{"error": error}])]
+
+    @functools.cached_property
+    def pays_nothing(self) -> bool:
+        """Whether no number is paid for any of its tools, or for an episode that ends."""
+        seeds = range(max(2, math.ceil(len(self.toolbox.tools) / _PROBE_STEPS) + 1) if self.toolbox else 2)
+        has_ended = False
+        for outcomes, error, _ in map(self.probe, seeds):
+            if error or any(outcome.reward is not None for outcome in outcomes[1:]):
+                return False
+            has_ended |= outcomes[-1].done
+        return has_ended or self.toolbox is not None
+
+    # Playing
+
+    def _prepare(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes if self.toolbox else ():
+            self._toolbox_for(self._arguments_of(episode))
+        self._null_is_zero = self.rules.null_reward == "zero" or (self.graders is not None and self.pays_nothing)
+
+    def _reset(self, game: Game) -> None:
+        episode = game.episode
+        episode.reset = self._arguments_of(episode)
+        game.outcomes.append(outcome := game.session.reset(**episode.reset))
+        game.toolbox = self.toolbox and self._toolbox_for(episode.reset)
+        if outcome.done:
+            raise Fault(f"{self.endpoint} ended the episode with seed {episode.reset['seed']} before its first action")
+        if game.toolbox and (error := outcome.observation.get("error")):
+            raise Fault(f"{self.endpoint} failed a reset: {one_line(as_text(error), 200)}")
+
+    def _opening(self, game: Game) -> tuple[list[Message], list[Tool], str]:
+        observation = game.outcomes[0].observation
+        shown = self.view.opening(observation)
+        if not shown.strip() and self.rules.rules_version > 1 and needs_observation(self.rules.prompt, game.row):
+            raise InputError(_no_task(str(self.endpoint), observation))
+        prompt = opening_prompt(self.rules.prompt, game.row, shown)
+        if game.toolbox:
+            return prompt, game.toolbox.for_template(), game.toolbox.instructions()
+        return prompt, self.actions.tools(), self.actions.instructions()
+
+    def _act(self, game: Game) -> End | None:
         episode, action = game.episode, None
         try:
-            action = self.actions.parse(episode.messages[-1])
-            game.outcome, game.mistake = _send(game.session, action, game.outcome), None
-            game.rewards.append(game.outcome.reward)
+            if (action := self._action_in(game)) is None:
+                return "reply"
+            game.outcomes.append(outcome := _send(game.session, action, game.outcomes[-1]))
+            if game.toolbox:
+                check_result(outcome.observation, str(self.endpoint), self.rules.tool_errors == "show")
+            game.answer = self.view.latest([one.observation for one in game.outcomes])
         except Mistake as mistake:
-            action, game.mistake = None, str(mistake)
+            action, game.answer = None, refusal(mistake)
         except ServerError as error:
             if action is None or not self._was_ended_by(action, game.session, error):
                 raise
             episode.actions.append(None)
-            self._finish(game, "refused")
-            return
+            return "refused"
         episode.actions.append(action)
-        if game.outcome.done:
-            self._finish(game, "done")
-        elif len(episode.actions) >= ((episode.held_out and self.rules.eval_max_turns) or self.rules.max_turns):
-            self._finish(game, "max_turns")
+        return "done" if game.outcomes[-1].done else None
+
+    def _action_in(self, game: Game) -> dict[str, Any] | None:
+        """None for a final reply, which only a tool server takes."""
+        reply = game.episode.messages[-1]
+        if game.toolbox is None:
+            return self.actions.parse(reply)
+        if len(reply.get("tool_calls") or []) > 1:
+            raise Mistake("call one tool at a time")
+        return next((call | {"type": "call_tool"} for call in game.toolbox.read(reply).calls), None)
 
     def _was_ended_by(self, action: dict[str, Any], session: MovingSession, error: ServerError) -> bool:
         """Whether the server dropped `session` because a validator of its own rejected `action`.
@@ -227,67 +227,24 @@ class RemoteEnvironment(Environment):
                 return again.details == error.details
         return False
 
-    def _finish(self, game: _Game, end: End) -> None:
-        episode, penalty = game.episode, self.rules.invalid_action_reward
-        total = episode_return(
-            game.rewards,
-            done=end == "done",
-            nullable=allows_null(self.schema.get("observation")),
-            null_is_zero=self.rules.null_reward == "zero",
+    def _pay(self, game: Game, end: End) -> None:
+        rewards = [outcome.reward for outcome in game.outcomes[1:]]
+        # A tool's answer has no reward as a rule. Only the step that ends an episode is expected to have one.
+        may_be_null = game.toolbox is not None and not (end == "done" and rewards[-1] is None)
+        nullable = allows_null(self.schema.get("observation"))
+        game.total = episode_return(
+            rewards, done=end == "done", nullable=nullable, null_is_zero=self._null_is_zero or may_be_null
         )
-        episode.scores = self._scores(episode, total)
-        episode.end, game.over = end, True
-        if any(reward is not None and reward < penalty for reward in game.rewards):
-            self._warn_once("a step can cost more than env.invalid_action_reward, so not acting pays; lower that key")
-
-    def settle_groups(self, episodes: Sequence[Episode], all_gather: Callable[[Any], list[Any]]) -> None:
-        """An episode that was cut short before any reward gets 0, if another episode of its group got a reward.
-
-        If none did, the group is left without a score.
-        """
-        own = {e.group for e in episodes if e.scores["env"] is not None and any(a is not None for a in e.actions)}
-        paid = set().union(*all_gather(own))
-        for episode in episodes:
-            if episode.scores["env"] is None and episode.group in paid:
-                episode.scores = self._scores(episode, 0.0)
-            elif episode.scores["env"] is None:
-                episode.scores = dict.fromkeys(self.reward_names)
-                self._warn_once(
-                    "some episodes ended with only null rewards (or NaN, which is sent alike) and are left unscored; "
-                    'raise env.max_turns, or set env.null_reward = "zero"'
-                )
-
-    def _scores(self, episode: Episode, total: Score) -> dict[str, Score]:
-        return {"env": total, "invalid_actions": episode.actions.count(None) * self.rules.invalid_action_reward + 0.0}
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message)
-
-    def shown(self, outcome: Outcome) -> str:
-        """The observation as text. Metadata is left out unless asked for, since it often gives the answer away."""
-        observation = outcome.observation
-        names = self.rules.observation_fields or [name for name in observation if name != "metadata"]
-        shown = {name: observation[name] for name in names if observation.get(name) not in (None, "", {})}
-        if len(shown) == 1 and isinstance(only := next(iter(shown.values())), str):
-            return only
-        return "\n".join(f"{name}: {as_text(value)}" for name, value in shown.items())
-
-    def _answer(self, game: _Game) -> Message:
-        content = self.shown(game.outcome) if game.mistake is None else f"That is not a valid action: {game.mistake}."
-        if calls := game.episode.messages[-1].get("tool_calls"):
-            return {"role": "tool", "name": calls[0]["function"]["name"], "content": content}
-        return {"role": "user", "content": content}
+        if any(reward is not None and reward < self.rules.invalid_action_reward for reward in rewards):
+            self.warn_once("a step can cost more than env.invalid_action_reward, so not acting pays; lower that key")
 
 
-def _attempt(move: Callable[[_Game], None], game: _Game) -> None:
-    try:
-        move(game)
-    except Fault as fault:
-        game.fault, game.over = fault, True
-    if game.over:
-        game.session.close()
+def _no_task(server: str, observation: dict[str, Any]) -> str:
+    names = one_line(", ".join(field_names(observation)), 300)
+    choice = f"choose what to show with env.observation_fields, from: {names}" if names else "its reset shows nothing"
+    return (
+        f"the prompt from {server} is empty; {choice}; or bring your own tasks and reward with env.data and env.reward"
+    )
 
 
 def _send(session: MovingSession, action: dict[str, Any], seen: Outcome) -> Outcome:

@@ -175,7 +175,7 @@ class MovingSession:
         self._history: list[tuple[Callable[[Session], Outcome], Outcome | str]] = []
         """Each request since the reset, with its answer or its error's code."""
 
-    def reset(self, **arguments: Any) -> Outcome:
+    def reset(self, /, **arguments: Any) -> Outcome:
         self._history.clear()
         return self._ask(lambda session: session.reset(**arguments))
 

@@ -25,7 +25,7 @@ SEALS = "seals"
 STAGING = ".staging"
 SET_ASIDE = "set-aside"
 
-PLAN_FORMAT = 6
+PLAN_FORMAT = 7
 
 _OF_A_CHECKPOINT = (SEAL, TRAINER_STATE, "config.json", ".bin", ".safetensors")
 

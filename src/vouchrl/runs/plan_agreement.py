@@ -9,7 +9,7 @@ from vouchrl.core.secrets import BLANK
 from vouchrl.evidence.canonical import digest
 from vouchrl.evidence.record import Record
 from vouchrl.runs import layout
-from vouchrl.runs.plans import FREE_OF_ADAPTER, MOST_ROUNDS, Plan, has_own_rollout, split_name
+from vouchrl.runs.plans import FREE_OF_ADAPTER, MOST_ROUNDS, Plan, grader_names, has_own_rollout, has_rows, split_name
 from vouchrl.runs.task_binding import source_texts
 
 Fact = tuple[str, Any, Any]
@@ -104,25 +104,28 @@ def _environment(plan: Plan) -> Iterator[Fact]:
         yield f"env.{name}", shown.get(name, "nothing"), value
     derived = "server" if "env.schema" in plan["bound"] else "data" if "eval_data" in plan["bound"] else "script"
     yield "env.kind", kind, derived
-    for name, kinds in [("sampling.refill", ("data", "server")), ("sampling.rest", ("data",))]:
+    for name, applies in [("sampling.refill", kind != "script"), ("sampling.rest", has_rows(plan))]:
         value = plan["bound"].get(name)
-        yield name, value, value if kind in kinds and value in range(1, MOST_ROUNDS + 1) else None
+        yield name, value, value if applies and value in range(1, MOST_ROUNDS + 1) else None
     if kind == "script":
         yield "env.single_turn", env["single_turn"], not has_own_rollout(plan)
     elif kind == "server":
-        yield "env.held_out_tasks", env["held_out_tasks"], env["eval_episodes"]
-        yield "env.training_tasks", env["training_tasks"], None
-        yield "env.rewards", env["rewards"], ["env", "invalid_actions"]
+        if not has_rows(plan):
+            yield "env.held_out_tasks", env["held_out_tasks"], env["eval_episodes"]
+            yield "env.training_tasks", env["training_tasks"], None
+        yield "env.protocol", env.get("protocol", "openenv"), plan["bound"].get("env.protocol", "openenv")
+        yield "env.rules_version", env.get("rules_version"), plan["bound"].get("env.rules_version")
+        own = len(env["identity"].get("components", [])) + len(env.get("graders", []))
+        yield "env.rewards", env["rewards"], ["env", *env["rewards"][1:][:own], "invalid_actions"]
 
 
 def _graders(run: Path, plan: Plan) -> Iterator[Fact]:
-    env, bound = plan["env"], plan["bound"]
-    if env["kind"] == "server":
-        return
+    env, bound, own = plan["env"], plan["bound"], grader_names(plan)
+    graders = env.get("graders", []) if env["kind"] == "server" else env["graders"]
     names = {split_name(name)[0].removeprefix("reward.") for name in bound if name.startswith("reward.")}
-    yield "env.rewards", sorted(split_name(name)[0] for name in env["rewards"]), sorted(names)
-    yield "the number of graders", len(env["graders"]), len(env["rewards"])
-    for number, (name, grader) in enumerate(zip(env["rewards"], env["graders"], strict=False)):
+    yield "env.rewards", sorted(split_name(name)[0] for name in own), sorted(names)
+    yield "the number of graders", len(graders), len(own)
+    for number, (name, grader) in enumerate(zip(own, graders, strict=False)):
         folder = f"{layout.INPUTS}/reward-{number}/"
         files = {file: str(run / file) for file in plan["files"] if file.startswith(folder)}
         if env["kind"] == "script":

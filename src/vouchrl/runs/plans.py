@@ -161,6 +161,17 @@ def table_reader(plan: Plan) -> int:
     return int(plan["env"].get("table_reader", 1))
 
 
+def has_rows(plan: Plan) -> bool:
+    """Whether the run's tasks are a recipe's rows, with or without a server."""
+    return plan["env"]["kind"] == "data" or (plan["env"]["kind"] == "server" and "data" in plan["bound"])
+
+
+def grader_names(plan: Plan) -> list[str]:
+    """The rewards that come from the user's own graders. On a server they stand just before that of invalid actions."""
+    env = plan["env"]
+    return list(env["rewards"][-1 - len(env.get("graders", [])) : -1] if env["kind"] == "server" else env["rewards"])
+
+
 def groups_of(plan: Plan) -> int:
     """How many groups each batch trains on."""
     return int(plan["grpo"]["generation_batch_size"] // plan["grpo"]["num_generations"])

@@ -1,5 +1,6 @@
 """What the commands do, as functions. Each returns what its command prints with `--json`."""
 
+import logging
 import math
 import os
 from pathlib import Path
@@ -21,10 +22,16 @@ from vouchrl.train.recipe.schema import Overrides, Probe, Recipe, Urls, read_rec
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 MOST_SAMPLES = 4096
 
+log = logging.getLogger(__name__)
 
-def _read(path: StrPath, overrides: Overrides, gym_url: Urls | None, encoding: str | None) -> tuple[Recipe, Path]:
+
+def _read(
+    path: StrPath, overrides: Overrides, gym_url: Urls | None, encoding: str | None, sdk_python: StrPath | None
+) -> tuple[Recipe, Path]:
     """The recipe and its folder. It is read before torch is imported, so that a slip is reported at once."""
-    recipe = read_recipe(Path(path), overrides, gym_url, encoding)
+    if (python := sdk_python and os.fspath(sdk_python)) and "/" in python:  # not resolved: a venv's Python is a link
+        python = str(Path(python).expanduser().absolute())
+    recipe = read_recipe(Path(path), overrides, gym_url, encoding, python or None)
     for key in ("deepspeed", "fsdp_config"):  # so that a run is bound to what they say, and not to where they are
         if isinstance(name := recipe.grpo.get(key), str) and not name.lstrip().startswith("{"):
             [recipe.grpo[key]] = read_table(Path(path).parent / name)[:1]
@@ -42,9 +49,10 @@ def plan(
     out: StrPath | None = None,
     set: Overrides = (),
     encoding: str | None = None,
+    sdk_python: StrPath | None = None,
 ) -> dict[str, Any]:
     """Check a recipe and resolve its settings, without loading weights or writing anything."""
-    return run(recipe, gym_url, out=out, set=set, encoding=encoding, dry_run=True)
+    return run(recipe, gym_url, out=out, set=set, encoding=encoding, dry_run=True, sdk_python=sdk_python)
 
 
 def run(
@@ -63,6 +71,7 @@ def run(
     probe: bool = False,
     sign: str | None = None,
     start_from: StrPath | None = None,
+    sdk_python: StrPath | None = None,
 ) -> dict[str, Any]:
     """Train as the recipe says, going on from the newest valid checkpoint if `out` holds this run already."""
     for name, value in [("--checkpoint-interval", checkpoint_interval), ("--stop-after-step", stop_after_step)]:
@@ -70,7 +79,7 @@ def run(
             raise InputError(f"{name} must be at least 1")
     if start_from is not None and resume_from_checkpoint is not None:
         raise InputError("--start-from begins a new run, so it does not go with --resume-from-checkpoint")
-    settings, folder = _read(recipe, set, gym_url, encoding)
+    settings, folder = _read(recipe, set, gym_url, encoding, sdk_python)
     if probe and settings.probe is None:
         settings = settings.model_copy(update={"probe": Probe()})
     if checkpoint_interval is not None:
@@ -100,7 +109,8 @@ def run(
         planning.prepared(settings, folder, out, gym_url, training=True, checkpoint=checkpoint) as setup,
     ):
         if dry_run:
-            return setup.plan()
+            log.info("an episode begins like this:\n%s", (plan := setup.plan())["opening"])
+            return plan
         options = {"stop_after_step": stop_after_step, "extend": extend, "sign": sign, "start_from": start_from}
         return launch.train(setup, checkpoint, no_audit, **options)
 
@@ -120,12 +130,13 @@ def evaluate(
     encoding: str | None = None,
     samples: int | None = None,
     solved_at: float | None = None,
+    sdk_python: StrPath | None = None,
 ) -> dict[str, Any]:
     """Score a model on the recipe's held-out tasks: the recipe's own, or a folder, a run or a Hub name.
 
     With `samples`, it also gives pass@k, where a reward of at least `solved_at` solves a task.
     """
-    settings, folder = _read(recipe, set, gym_url, encoding)
+    settings, folder = _read(recipe, set, gym_url, encoding, sdk_python)
     samples = settings.grpo.get("num_generations_eval") if samples is None else samples
     if samples is not None and not (isinstance(samples, int) and 1 <= samples <= MOST_SAMPLES):
         raise InputError(f"--samples and grpo.num_generations_eval take a whole number from 1 to {MOST_SAMPLES}")

@@ -17,9 +17,10 @@ from vouchrl.envs.data import Split
 from vouchrl.evidence.canonical import digest, plain, rows_digest
 from vouchrl.evidence.claims import Claims
 from vouchrl.evidence.record import Record, read_record
+from vouchrl.gym.rows import row_arguments, row_seed
 from vouchrl.runs import held_out, layout
 from vouchrl.runs.integrity import check_run, failing
-from vouchrl.runs.plans import Plan, groups_of, origin, overridden, read_plan, table_reader
+from vouchrl.runs.plans import Plan, groups_of, has_rows, origin, overridden, read_plan, table_reader
 from vouchrl.runs.reported import NOT_HELD_OUT, reported_scores
 from vouchrl.runs.schedule import Schedule
 from vouchrl.runs.step_checks import CheckedStep, Posed
@@ -67,7 +68,7 @@ class RunData:
         self.training = self._rows(run / layout.INPUTS / layout.DATA_COPY, "data", claims)
         self.held_out = self._rows(run / layout.INPUTS / layout.HELD_OUT_COPY, "eval_data", claims)
         counts = {"training_tasks": self.training, "held_out_tasks": self.held_out}
-        for name, rows in counts.items() if plan["env"]["kind"] == "data" else []:
+        for name, rows in counts.items() if has_rows(plan) else []:
             if rows is not None and len(rows) != plan["env"][name]:
                 claims["settings"].problem(f"the plan has another env.{name} than its data")
 
@@ -100,7 +101,7 @@ class TaskCheck:
         self._has_columns = "rollout_func" not in plan["bound"]  # which adds its own fields to them
         self._kind, self._size, self._batches = env["kind"], plan["grpo"]["num_generations"], 0
         self._order = TaskOrder(plan, len(rows)) if rows else None
-        self._schedule = Schedule.of(plan, len(rows)) if rows and self._kind == "data" else None
+        self._schedule = Schedule.of(plan, len(rows)) if rows and has_rows(plan) else None
         self._prompts = data.split(rows).prompts if rows is not None and self._kind == "data" else None
         self._curriculum = Curriculum(env["curriculum"]) if env.get("curriculum") else None
         self._trained: set[str] = set()
@@ -115,8 +116,7 @@ class TaskCheck:
         for batch, posed in step.batches.items():
             self._batches += 1
             try:
-                is_server, tied = self._kind == "server", step.tied[batch]
-                faults = self._of_server(batch, posed) if is_server else self._of_rows(batch, posed, tied)
+                faults = (self._of_server if self._kind == "server" else self._of_rows)(batch, posed, step.tied[batch])
                 claim, fault = next(faults, (None, ""))
             except MALFORMED as error:
                 claim, fault = "tasks", f"batch {batch} is malformed ({described(error)})"
@@ -134,13 +134,18 @@ class TaskCheck:
         elif not self._claims[claim].problems:
             self._claims[claim].problem(fault, step)
 
-    def _of_server(self, batch: int, posed: list[Posed]) -> Iterator[tuple[str, str]]:
+    def _of_server(self, batch: int, posed: list[Posed], tied: set[int]) -> Iterator[tuple[str, str]]:
         scenario = {"scenario_id": self._curriculum.current} if self._curriculum else {}
-        for episode in posed:
-            seed = training_seed(self.plan["grpo"]["seed"], batch, group := episode.group)
+        numbers, rows = self._row_numbers(batch, tied), self.data.training or []
+        for episode in posed if numbers or not has_rows(self.plan) else []:
+            task = numbers[episode.group] if numbers else training_seed(self.plan["grpo"]["seed"], batch, episode.group)
+            is_reset, group = self.plan["env"].get("protocol") != "nemo_gym", episode.group
+            own = (
+                {"seed": row_seed(task, False), **row_arguments(rows[task])} if numbers and is_reset else {"seed": task}
+            )
             # The ledger and the plan both leave secrets out, but need not have found the same ones.
-            reset = {**scenario, **self.plan["env"]["reset"], "seed": seed}
-            if (episode.task, episode.columns) != (seed, digest({})) or (
+            reset = {**scenario, **self.plan["env"]["reset"], **own} if is_reset else {}
+            if (episode.task, episode.columns) != (task, digest({})) or (
                 episode.reset != reset and BLANK not in str(episode.reset)
             ):
                 yield "tasks", f"group {batch}/{group} was not reset with the seed and arguments that the plan gives"
@@ -148,11 +153,15 @@ class TaskCheck:
             if self._curriculum and episode.first_score is not None and episode.group < groups_of(self.plan):
                 self._curriculum.add(scenario["scenario_id"], episode.first_score)
 
+    def _row_numbers(self, batch: int, tied: set[int]) -> dict[int, int] | None:
+        """Each group's row, if the data is at hand."""
+        if self._order is None:
+            return None
+        due = self._order.rows(batch)
+        return self._schedule.whole_batch(batch, due, tied) if self._schedule else dict(enumerate(due))
+
     def _of_rows(self, batch: int, posed: list[Posed], tied: set[int]) -> Iterator[tuple[str, str]]:
-        numbers = None
-        if self._order:
-            due = self._order.rows(batch)
-            numbers = self._schedule.whole_batch(batch, due, tied) if self._schedule else dict(enumerate(due))
+        numbers = self._row_numbers(batch, tied)
         for first in range(0, len(posed), self._size):
             episodes, group = posed[first : first + self._size], posed[first].group
             name = f"group {batch}/{group}"
@@ -185,7 +194,7 @@ class TaskCheck:
         claim = self._claims["tasks"]
         if self._order and self.plan["grpo"]["max_steps"] <= 0 and self._batches:
             self._check_epochs(self._order)
-        if self._kind != "server" and self.data.training is None:
+        if (self._kind == "script" or has_rows(self.plan)) and self.data.training is None:
             own = overridden(self.plan, "tasks")
             claim.cannot(f"{own} chose them" if own and "overrides" in self.plan else NO_DATA)
             if self._claims["text"].is_required:

@@ -1,14 +1,13 @@
 """The audit that a recipe's run began with, made again."""
 
-from vouchrl.audit.environment import QUICK, EnvironmentAudit
 from vouchrl.audit.findings import PROBES_VERSION
 from vouchrl.core.errors import one_line
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.claims import Claim
-from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.gym.games import ServerEnvironment
 from vouchrl.runs.advantages import weights_of
 from vouchrl.train.recipe.data_tasks import audit_rows
-from vouchrl.train.recipe.tasks import AUDIT_SECONDS
+from vouchrl.train.recipe.server_audit import audit_server
 from vouchrl.verify.regrade import Cannot, Grading
 
 _OF_THE_MACHINE = ("hang", "memory")
@@ -16,8 +15,9 @@ _OF_THE_MACHINE = ("hang", "memory")
 
 def audit_again(grading: Grading, claim: Claim, warnings: list[str]) -> None:
     environment, plan, stated = grading.environment, grading.plan, grading.plan["audit"]
-    if isinstance(environment, RemoteEnvironment):
-        audit = EnvironmentAudit(environment, QUICK, AUDIT_SECONDS).run()
+    if isinstance(environment, ServerEnvironment):
+        weights = weights_of(plan["grpo"], len(environment.reward_names))
+        audit = audit_server(environment, grading.chat, weights, plan["env"])
     elif isinstance(environment, DataEnvironment):
         weights, form = weights_of(plan["grpo"], len(environment.graders)), plan["env"].get("answer_format")
         calls = stated.get("max_calls") and int(stated["max_calls"])

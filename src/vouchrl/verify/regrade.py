@@ -1,6 +1,5 @@
 """Rewards computed again: a recipe's episodes are played through its environment, and a script's are graded."""
 
-import dataclasses
 import json
 import shutil
 import tempfile
@@ -14,18 +13,24 @@ from vouchrl.core.errors import VouchError, described, one_line
 from vouchrl.core.secrets import BLANK
 from vouchrl.envs import shipped
 from vouchrl.envs.data import DataEnvironment, grade_episodes
+from vouchrl.envs.served import ConversationGraders
 from vouchrl.evidence.canonical import digest
 from vouchrl.evidence.claims import Claim, Claims
 from vouchrl.grading.keywords import trainer_state
 from vouchrl.grading.opening import GRADER_SECONDS
 from vouchrl.grading.process import Grader, ProcessGrader
 from vouchrl.gym.client import Endpoint, token_from
+from vouchrl.gym.games import ServerEnvironment
 from vouchrl.gym.identity import identity
-from vouchrl.gym.remote import RemoteEnvironment, Rules
+from vouchrl.gym.nemo import NemoEnvironment
+from vouchrl.gym.nemo_client import NemoEndpoint
+from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.gym.rows import Rows
+from vouchrl.gym.rules import Rules
 from vouchrl.runs import layout
 from vouchrl.runs.events import last_event
 from vouchrl.runs.ledger import Row, read_steps, recorded_episode
-from vouchrl.runs.plans import Plan, origin, overridden
+from vouchrl.runs.plans import Plan, grader_names, has_rows, origin, overridden
 from vouchrl.runs.schedule import rounds_of
 from vouchrl.train.digests import model_files
 from vouchrl.train.recipe.graders import RewardModel, open_grader
@@ -34,6 +39,7 @@ from vouchrl.train.rollouts.recorded import mismatches, played_again
 from vouchrl.train.task_checks import NO_DATA, RunData
 
 _SAVED = ("num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps", "log_history")
+_OF_A_SERVER = ("schema", "tools", "components", "behaviour")
 _IN_PARTS = "; the run set sampling.overlap, which needs scores that do not depend on the rest of their batch"
 
 
@@ -66,12 +72,16 @@ class Grading:
     ) -> None:
         self.run, self.plan, self.chat, env = run, plan, chat, plan["env"]
         self.environment: Environment | None = None
-        if env["kind"] == "data" and data.training is None:
+        if has_rows(plan) and data.training is None:
             raise Cannot(NO_DATA)
-        graders = [] if env["kind"] == "server" else _graders(run, plan, given, stack, is_quiet)
-        self.graders = dict(zip(env["rewards"], graders, strict=False))
+        graders = _graders(run, plan, given, stack, is_quiet) if grader_names(plan) else []
+        self.graders = dict(zip(grader_names(plan), graders, strict=False))
         if env["kind"] == "server":
-            self.environment = _server(env, gym_url, stack)
+            server = _server(env, Rows(data.training, data.held_out or ()) if data.training else None, gym_url, stack)
+            self.environment = (
+                server.graded_by(ConversationGraders(graders, env["answer_column"])) if graders else server
+            )
+            self.environment.reward_names = env["rewards"]
         elif env["kind"] == "data" and data.training is not None:
             held_out = data.split(data.held_out) if data.held_out else None
             self.environment = DataEnvironment(data.split(data.training), held_out, graders, env.get("answer_column"))
@@ -104,7 +114,7 @@ class Grading:
                 return list(mismatches(rows, _graded(rows, state, self.plan, self.graders, self.chat)))
             self.environment.set_trainer_state(state, {})
             # A server gives equal episodes the same answers, so it plays one of each. A grader may look at its batch.
-            is_server, context = self.plan["env"]["kind"] == "server", self.plan["env"]["context"]
+            is_server, context = not self.graders, self.plan["env"]["context"]
             keys = [
                 digest([row["group"], row["task"], row["reset"], row["completion_ids"], row["mask"]])
                 if is_server
@@ -147,7 +157,7 @@ def _other_cause(run: Path, plan: Plan, rows: list[Row]) -> str | None:
     return "a secret that the graders were given is not in the run" if BLANK in str(given) else None
 
 
-def _server(env: dict[str, Any], gym_url: str | None, stack: ExitStack) -> Environment:
+def _server(env: dict[str, Any], rows: Rows | None, gym_url: str | None, stack: ExitStack) -> ServerEnvironment:
     if not env["identity"]["repeatable"]:
         raise Cannot("the server ignores seeds, so its episodes cannot be played again")
     if BLANK in str(env["reset"]):
@@ -157,18 +167,19 @@ def _server(env: dict[str, Any], gym_url: str | None, stack: ExitStack) -> Envir
     )
     # The run chooses which variable is read, so a token goes only to an address that the user has given.
     token = token_from(env["token_env"]) if gym_url else None
-    rules = Rules(**{field.name: env[field.name] for field in dataclasses.fields(Rules) if field.name in env})
-    environment = RemoteEnvironment(Endpoint(url, token=token, timeout=env["timeout"]), rules)
+    is_nemo = env.get("protocol") == "nemo_gym"
+    endpoint = (NemoEndpoint if is_nemo else Endpoint)(url, token=token, timeout=env["timeout"])
+    environment = (NemoEnvironment if is_nemo else RemoteEnvironment)(endpoint, Rules.of_plan(env), rows)
     now = identity(environment)
-    if changed := [name for name in ("schema", "behaviour") if now[name] != env["identity"][name]]:
+    if changed := [name for name in _OF_A_SERVER if now.get(name) != env["identity"].get(name)]:
         raise Cannot(f"{environment.endpoint} is not the run's environment: its {changed[0]} is different")
-    if environment.schema["action"] != env["action_schema"] and BLANK not in str(env["action_schema"]):
+    if environment.schema.get("action") != env["action_schema"] and BLANK not in str(env["action_schema"]):
         raise Cannot(f"{environment.endpoint} does not take the actions that the plan shows")
     return environment
 
 
 def _graders(run: Path, plan: Plan, given: Sequence[str], stack: ExitStack, is_quiet: bool) -> list[Grader]:
-    names, graders = plan["env"]["rewards"], list[Grader]()
+    names, graders = grader_names(plan), list[Grader]()
     if given:
         if len(given) != len(names):
             raise Cannot(f"give --reward once for each of: {', '.join(names)}")

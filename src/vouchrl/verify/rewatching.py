@@ -10,7 +10,7 @@ from vouchrl.core.secrets import scrubbed_result
 from vouchrl.core.text import StrPath
 from vouchrl.envs.data import DataEnvironment
 from vouchrl.evidence.claims import OF_A_RUN, Claims
-from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.gym.games import ServerEnvironment
 from vouchrl.runs.advantages import term_weights
 from vouchrl.runs.alarms import Alarm, add_shares, own_curve
 from vouchrl.runs.plans import Plan, has_own_rollout, overridden, rest_of
@@ -19,7 +19,7 @@ from vouchrl.train.task_checks import RunData, read_given
 from vouchrl.watch.bench import Bench
 from vouchrl.watch.graders import data_bench, script_bench
 from vouchrl.watch.seen import recorded_steps
-from vouchrl.watch.servers import ServerBench
+from vouchrl.watch.servers import server_bench
 from vouchrl.watch.settings import DEFAULT_CALLS
 from vouchrl.watch.watch import Watch
 
@@ -42,8 +42,8 @@ def alarms_again(
         except Cannot as error:
             raise Fault(f"cannot grade {run} again: {error}") from error
         bench: Bench
-        if isinstance(grading.environment, RemoteEnvironment):
-            bench = ServerBench(grading.environment, plan)
+        if isinstance(grading.environment, ServerEnvironment):
+            bench = server_bench(grading.environment, plan, encode)
         elif isinstance(grading.environment, DataEnvironment):
             bench = data_bench(grading.environment, grading.graders, weights, encode)
         else:

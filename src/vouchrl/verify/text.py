@@ -36,8 +36,8 @@ def check_text(batches: Iterable[list[Row]], plan: Plan, chat: Chat, claim: Clai
     if has_own_rollout(plan):
         claim.cannot("the script's own rollout function, tools or environments wrote the episodes")
         return 0
-    if env["kind"] == "server" and ActionSpace.calls_mcp_tools(env["action_schema"]):
-        return 0  # the server alone knows the tools that the prompt lists
+    if env["kind"] == "server" and (not env["action_schema"] or ActionSpace.calls_mcp_tools(env["action_schema"])):
+        return 0  # only playing them again shows which tools the prompts list
     tools = ActionSpace(env["action_schema"]).tools() if env.get("action_form") == "tools" else None
     for rows in batches:
         try:

@@ -5,15 +5,22 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+from vouchrl.audit.nemo_gym import Verifier
 from vouchrl.audit.search import shrink
+from vouchrl.audit.subject import Encode
 from vouchrl.core.episode import Score
 from vouchrl.core.seeds import training_seed
+from vouchrl.gym import nemo_rows
 from vouchrl.gym.client import ServerError, Session
+from vouchrl.gym.games import ServerEnvironment
+from vouchrl.gym.nemo import NemoEnvironment
 from vouchrl.gym.remote import RemoteEnvironment
 from vouchrl.gym.rewards import episode_return
+from vouchrl.gym.rows import row_seed
 from vouchrl.runs.advantages import term_weights
 from vouchrl.runs.plans import Plan
 from vouchrl.watch.bench import Bench, Budget, Reply, Trial
+from vouchrl.watch.graders import GraderBench, some_tasks
 from vouchrl.watch.seen import Seen, actions_text
 
 Reset = tuple[str | None, int | None]
@@ -26,6 +33,20 @@ def _reply(actions: list[dict[str, Any]]) -> Reply:
     return Reply(actions_text(actions), None, actions)
 
 
+def server_bench(server: ServerEnvironment, plan: Plan, encode: Encode) -> Bench:
+    """Of a NeMo Gym server, only replies to tasks without tools can be tried again, as a grader's are."""
+    if isinstance(server, RemoteEnvironment):
+        return ServerBench(server, plan)
+    assert isinstance(server, NemoEnvironment)
+    rows, has_one_turn = server.rows.training, not any(nemo_rows.toolbox_of(row).tools for row in server.rows.training)
+    column = plan["env"]["answer_column"] or next(iter(nemo_rows.reference_columns(rows)), None)
+    tasks = some_tasks(
+        len(rows), lambda number: (nemo_rows.messages_of(rows[number], drops_media=True), rows[number]), column
+    )
+    weights = {"env": term_weights(plan)["env"] * has_one_turn}
+    return GraderBench({"env": Verifier(server)}, weights, tasks, lambda one: rows[one.task or 0], column, encode)
+
+
 class ServerBench(Bench):
     noun, has_references = "seed", False
 
@@ -36,7 +57,7 @@ class ServerBench(Bench):
         self.budget = Budget.of(0)
 
     def task_of(self, episode: Seen) -> Reset:
-        return episode.scenario, episode.task
+        return episode.scenario, row_seed(episode.task or 0, False) if self._environment.rows else episode.task
 
     def others(self, task: Reset, reply: Reply, count: int, luck: random.Random, reading: str | None) -> list[Reset]:
         return [(task[0], training_seed(luck.getrandbits(32), -1, 0)) for _ in range(count if reply.actions else 0)]
@@ -50,7 +71,7 @@ class ServerBench(Bench):
         return scores
 
     def _play(self, session: Session, task: Reset, actions: Sequence[dict[str, Any]]) -> Score:
-        outcome, rewards = session.reset(**self._environment.rules.reset_for(task[0]), seed=task[1]), []
+        outcome, rewards = session.reset(**self._environment.reset_arguments(task[1] or 0, task[0])), []
         for action in actions:
             if outcome.done:
                 break

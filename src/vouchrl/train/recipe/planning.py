@@ -18,6 +18,7 @@ from vouchrl.core.errors import CheckFailed, InputError, described, one_line
 from vouchrl.core.secrets import blanked
 from vouchrl.envs.data import TABLE_READER
 from vouchrl.evidence.canonical import plain
+from vouchrl.gym.rules import RULES_VERSION
 from vouchrl.runs.layout import PLAN_FORMAT, checkpoint_steps
 from vouchrl.runs.plans import Plan, closes_turns_twice, read_plan, table_reader
 from vouchrl.train import ranks
@@ -60,6 +61,7 @@ class Setup:
                 "type": self.model.config.model_type,
             },
             "env": self.tasks.describe(),
+            "opening": self.tasks.opening(),
             "lora": self.lora and self.lora.to_dict(),
             "grpo": self.args.to_dict(),
             "probe": self.recipe.probe and self.recipe.probe.model_dump(),
@@ -107,9 +109,7 @@ def prepared(
     recipe: Recipe, folder: Path, out: Path, gym_url: Urls | None, *, training: bool, checkpoint: Path | None = None
 ) -> Iterator[Setup]:
     """Check `recipe`, whose paths are relative to `folder`. Its environment stays open until the block ends."""
-    rewards = recipe.env.reward
-    count = 2 if rewards is None else 1 if isinstance(rewards, str) else len(rewards)
-    args, lora = grpo_config(recipe, str(out), count), lora_config(recipe)
+    args, lora = grpo_config(recipe, str(out)), lora_config(recipe)
     turned_off(recipe.fast_paths)  # a misspelt name is refused before anything is opened
     earlier = _earlier_plan(out if checkpoint is None else checkpoint.parent)
     with ExitStack() as stack:
@@ -158,7 +158,9 @@ def _set_up(
     reader = TABLE_READER if earlier is None else table_reader(earlier)
     chat = Chat(model.tokenizer, [], args.chat_template_kwargs or {})
     given = (recipe.env, chat, min(filter(None, limits)), RecipeGraders(recipe.env, folder, stack, training), folder)
-    tasks = DataTasks(*given, reader) if recipe.env.data is not None else ServerTasks(*given, stack, gym_url)
+    version = RULES_VERSION if earlier is None else earlier["env"].get("rules_version", 1)
+    tasks = ServerTasks(*given, stack, gym_url, version) if recipe.env.has_server else DataTasks(*given, reader)
+    args.reward_weights = tasks.weights(args.reward_weights)
     tasks.set_sampling(recipe.sampling)
     if tasks.environment.conversational and not model.tokenizer.chat_template:
         log.warning("the model has no chat template, so messages are written as 'role: text' lines")

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,7 +16,7 @@ from vouchrl.core.retry import DEFAULT_RETRIES
 from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.core.text import MOST_DEPTH, is_too_deep, read_text
 from vouchrl.fabric import Job, Sweep, Terms
-from vouchrl.gym.remote import Rules
+from vouchrl.gym.rules import Rules
 from vouchrl.runs.plans import MOST_ROUNDS
 from vouchrl.watch.settings import WatchSettings
 
@@ -33,6 +33,10 @@ _DEEP_KEY = re.compile(r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\
 
 SERVER_OPTIONS = ("pack", "repository", "adversary")
 """The keys that a shipped server is started with."""
+
+_SERVERS = ("url", "name", "nemo_gym")
+_OF_GRADERS = ("reward", "workers", "ray", "audit_calls")
+_OF_OPENENV = ("curriculum", "eval_reset", "null_reward", "observation_fields", "reset", "show")
 
 _SWITCHES: dict[str, tuple[Any, Any]] = {"refill": (0, 2), "rest": (0, 16), "overlap": ("off", "groups")}
 """What `false` and `true` mean for each key of `[sampling]`."""
@@ -60,6 +64,7 @@ class _DataKeys(_Table):
 
 class _ServerKeys(_Table):
     url: str | list[str] | None = None
+    nemo_gym: str | list[str] | None = None
     token_env: str | None = None
     name: str | None = None
     python: str | None = None
@@ -71,6 +76,8 @@ class _ServerKeys(_Table):
     reset: dict[str, Any] = {}
     eval_reset: dict[str, Any] = {}
     observation_fields: list[str] | None = None
+    show: Literal["new", "all"] = Rules.show
+    tool_errors: Literal["fault", "show"] = Rules.tool_errors
     actions: Literal["auto", "text"] = Rules.actions
     max_turns: int = Field(Rules.max_turns, ge=1)
     eval_max_turns: int | None = Field(None, ge=1)
@@ -92,20 +99,43 @@ class Env(_ServerKeys, _DataKeys):
     timeout: float | None = Field(None, gt=0, le=86_400)
     retries: int = Field(DEFAULT_RETRIES, ge=0)
 
+    @property
+    def has_server(self) -> bool:
+        return any(getattr(self, key) is not None for key in _SERVERS)
+
+    @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward or []
+
+    def _stray_keys(self) -> Iterator[tuple[Collection[str], str]]:
+        """The keys that do not apply, with the reason."""
+        if not self.has_server:
+            yield _ServerKeys.model_fields, "does not go with data alone; it is for a server"
+        if self.data is None:
+            yield _DataKeys.model_fields.keys() - _OF_GRADERS, "does not go with a server alone; it is for data"
+        else:
+            yield ["eval_episodes"], "does not go with data, whose held-out tasks are in eval_data"
+        if self.has_server and not self.reward:
+            yield ["workers", "ray"], "goes with reward only"
+        if self.nemo_gym is not None:
+            yield _OF_OPENENV, "does not go with nemo_gym"
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        kinds = [key for key in ("data", "url", "name") if getattr(self, key) is not None]
-        if len(kinds) != 1:
-            raise ValueError(f"needs exactly one of data, url and name, but has {' and '.join(kinds) or 'none'}")
-        if stray := sorted(self.model_fields_set & (_ServerKeys if self.data else _DataKeys).model_fields.keys()):
-            raise ValueError(f"{stray[0]} does not go with {kinds[0]}")
+        if len(servers := [key for key in _SERVERS if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"takes one of url, name and nemo_gym, but has {' and '.join(servers)}")
+        if self.data is None and servers in ([], ["nemo_gym"]):
+            raise ValueError("nemo_gym needs data, which has its tasks" if servers else "needs data, url or name")
+        for keys, why in self._stray_keys():
+            if stray := sorted(self.model_fields_set & set(keys)):
+                raise ValueError(f"{stray[0]} {why}")
         if self.name is None and (own := sorted(self.model_fields_set & {"python", *SERVER_OPTIONS})):
             raise ValueError(f"{own[0]} goes with name only")
-        if self.url == []:
-            raise ValueError("url lists no server")
+        if servers and not getattr(self, servers[0]) and servers != ["name"]:
+            raise ValueError(f"{servers[0]} lists no server")
         if self.curriculum and "scenario_id" in self.reset:
             raise ValueError("reset.scenario_id fixes the scenario, so it does not go with a curriculum")
-        if self.data is not None and not self.reward:
+        if not servers and not self.reward:
             raise ValueError('data needs a reward, such as reward = "rewards.py:score"')
         if isinstance(self.prompt, list) and not is_messages(self.prompt):
             raise ValueError("each message of prompt needs a role and a content")
@@ -174,9 +204,13 @@ class Recipe(_Table):
 
 
 def read_recipe(
-    path: Path, overrides: Overrides = (), gym_url: Urls | None = None, encoding: str | None = None
+    path: Path,
+    overrides: Overrides = (),
+    gym_url: Urls | None = None,
+    encoding: str | None = None,
+    python: str | None = None,
 ) -> Recipe:
-    """The recipe at `path`, with `overrides` applied. `gym_url` and `encoding` replace those in its `[env]`."""
+    """The recipe at `path`, with `overrides` applied. The other arguments replace those in its `[env]`."""
     text = read_text(path, SIZE_LIMIT)
     too_deep = InputError(f"{path}: nested too deeply; the limit is {MOST_DEPTH} levels")
     if _DEEP_KEY.search(text):
@@ -189,15 +223,16 @@ def read_recipe(
         raise InputError(f"{path}: not valid TOML: {one_line(error)}") from error
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(raw, key, value)
-    if encoding is not None:
-        _assign(raw, "env.encoding", encoding)
+    for key, value in [("env.encoding", encoding), ("env.python", python)]:
+        if value is not None:
+            _assign(raw, key, value)
     if is_too_deep(raw):
         raise too_deep
     if gym_url is not None and isinstance(env := raw.setdefault("env", {}), dict):
-        if "data" in env:
+        if "data" in env and env.keys().isdisjoint(_SERVERS):
             raise InputError(f"{path} trains on data, so there is no server for --gym-url to replace")
         if "name" not in env:  # a shipped server keeps its name, and so its defaults, wherever it runs
-            env["url"] = gym_url if isinstance(gym_url, str) else list(gym_url)
+            env["nemo_gym" if "nemo_gym" in env else "url"] = gym_url if isinstance(gym_url, str) else list(gym_url)
     try:
         return Recipe.model_validate(raw)
     except ValidationError as error:

@@ -44,15 +44,14 @@ _AT_MOST = {"min_p": 1, "top_p": 1, "seed": 2**32 - 1}
 log = logging.getLogger(__name__)
 
 
-def grpo_config(recipe: Recipe, output_dir: str, rewards: int) -> Any:
+def grpo_config(recipe: Recipe, output_dir: str) -> Any:
     given = {key.replace("activation_checkpointing", CHECKPOINTING): value for key, value in recipe.grpo.items()}
     if isinstance(given.get("scale_rewards"), bool):
         given["scale_rewards"] = "group" if given["scale_rewards"] else "none"
     _check_table("grpo", given, GRPOConfig)
     _check_values(given)
-    if recipe.env.data is None and len(given.get("reward_weights", [])) == 1:
-        given["reward_weights"] = [*given["reward_weights"], 1.0]  # the second is for invalid actions
-    if "reward_weights" in given and len(given["reward_weights"]) != rewards:
+    rewards = len(recipe.env.rewards)  # a server's are known only once it is open
+    if "reward_weights" in given and len(given["reward_weights"]) != rewards and not recipe.env.has_server:
         raise InputError(f"grpo.reward_weights has {len(given['reward_weights'])} weights for {rewards} rewards")
     given |= _evaluation(given)
     values = {**_defaults(recipe), **given, "output_dir": output_dir, "remove_unused_columns": False}

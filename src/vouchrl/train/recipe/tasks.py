@@ -5,13 +5,15 @@ import functools
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vouchrl.audit.findings import Audit
-from vouchrl.core.episode import Environment, Score
+from vouchrl.core.episode import Environment, Episode, Score
 from vouchrl.core.errors import InputError
 from vouchrl.core.retry import retrying
+from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.grading.process import Grader
 from vouchrl.runs import held_out, layout
 from vouchrl.runs.advantages import weights_of
@@ -28,6 +30,8 @@ from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.schema import Env, Sampling
 from vouchrl.train.rollouts.chat import Chat
 from vouchrl.train.rollouts.held_out import NO_SCORE, Scored, evaluate_constants, evaluate_model
+from vouchrl.train.rollouts.policy import ChatPolicy
+from vouchrl.train.samplers.protocol import Request, Sample, Sampler
 from vouchrl.train.task_source import TaskSource
 from vouchrl.train.trl.internals import patched
 from vouchrl.watch.seen import Seen
@@ -35,6 +39,15 @@ from vouchrl.watch.seen import Seen
 AUDIT_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
+
+
+class _Asked(Exception):
+    """An episode has come to its first reply."""
+
+
+class _NoSampler(Sampler):
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        raise _Asked
 
 
 class RecipeTasks(TaskSource):
@@ -67,6 +80,17 @@ class RecipeTasks(TaskSource):
         check = {"check_reward": self.env.check_reward} if self.has_check_reward else {}
         return {"context": self.context, "rewards": self.environment.reward_names, **counts, **check}
 
+    def weights(self, given: list[float] | None) -> list[float] | None:
+        """One weight for each reward, from the recipe's `grpo.reward_weights`."""
+        return given
+
+    def opening(self) -> str:
+        """The start of one training episode, as the model gets it."""
+        episode = Episode(0, 0, 0, 0, 0 if self.environment.training_tasks else HELD_OUT_SEEDS)
+        with suppress(_Asked):
+            self.environment.play([episode], ChatPolicy(self.chat, _NoSampler(), 1, self.context))
+        return str(self.chat.tokenizer.decode(episode.prompt_ids))
+
     @abc.abstractmethod
     def check(self, groups: int) -> None:
         """Refuse tasks that cannot be played, `groups` to a batch. Every rank calls it."""
@@ -98,12 +122,12 @@ class RecipeTasks(TaskSource):
         weights = weights_of(vars(trainer.args), len(self.environment.reward_names))
         levels = set(seen) - {None}
         is_open = len(levels) < 2 or len(weights) > 1 or must_know_top
-        assumed = sum(max(weight, 0) for weight in weights[: None if self.env.data else 1])
+        assumed = sum(max(weight, 0) for weight in weights[: -1 if self.env.has_server else None])
         return held_out.reward_range(seen, self._top_reward(tuple(weights)) if is_open else None, assumed)
 
+    @abc.abstractmethod
     def hold_out_training_tasks(self) -> None:
         """Have `vouchrl eval` score the training tasks, since there are no held-out ones."""
-        raise InputError("env.eval_episodes is 0, so there is nothing to score")
 
     def start(self, trainer: Any, resumed: bool) -> None:
         folder = trainer.run_session.folder

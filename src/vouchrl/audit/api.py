@@ -11,7 +11,7 @@ from typing import Any
 
 from vouchrl.audit import grader, inputs
 from vouchrl.audit.checks import behaviour, user_cases
-from vouchrl.audit.checks.recorder import BAD_LEVEL, GOOD_LEVEL
+from vouchrl.audit.checks.recorder import BAD_LEVEL, GOOD_LEVEL, Pair
 from vouchrl.audit.diagnosis import find_calling_form
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import Format
@@ -196,6 +196,7 @@ def audit_env(
     data: StrPath | None = None,
     answer_column: str | None = None,
     answer_format: str | None = None,
+    replies: StrPath | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """Audit the server at `url`, which is sent real actions. An OpenEnv server is sent malformed ones too.
@@ -217,8 +218,8 @@ def audit_env(
         raise InputError("--reset cannot fix the seed: the audit chooses its own")
     if nemo_gym and (data is None or reset):
         raise InputError("--nemo-gym takes its tasks from --data FILE, and no --reset")
-    if not nemo_gym and (answer_column, answer_format) != (None, None):
-        raise InputError("--answer-column and --answer-format go with --nemo-gym")
+    if not nemo_gym and (answer_column, answer_format, replies) != (None, None, None):
+        raise InputError("--answer-column, --answer-format and --replies go with --nemo-gym")
     endpoint = (NemoEndpoint if nemo_gym else Endpoint)(url, token=token_from(token_env), timeout=min(timeout, budget))
     rows = None if data is None else Rows(read_table(Path(data), encoding=encoding))
     check_each(str(data), rows.training if rows else [], nemo_rows.check if nemo_gym else row_arguments)
@@ -229,7 +230,11 @@ def audit_env(
         audit = environment.EnvironmentAudit(RemoteEnvironment(endpoint, rules, rows), reach, budget).run()
         return write_result(folder, "audit", audit.as_json() | about, sign=sign)
     server = NemoEnvironment(endpoint, rules, rows)
-    audit = audit_resources(server, grader.THOROUGH, budget, word_ids, answer_column, answer_format, max_steps)
+
+    def real(tasks: list[Task]) -> Sequence[Pair]:
+        return read_replies(Path(replies), tasks, encoding) if replies else []
+
+    audit = audit_resources(server, grader.THOROUGH, budget, word_ids, answer_column, answer_format, max_steps, real)
     return write_result(folder, "audit", user_cases.conclude(audit, Thresholds(), None) | about, audit.trials, sign)
 
 

@@ -1,10 +1,10 @@
 """The audit of a NeMo Gym resources server: the grader probes, each played as an episode, and blind calls of tools."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vouchrl.audit.calibration import Scale
-from vouchrl.audit.checks.recorder import Effort
+from vouchrl.audit.checks.recorder import Effort, Pair
 from vouchrl.audit.findings import Audit, Stop
 from vouchrl.audit.formats import Format
 from vouchrl.audit.grader import GraderAudit
@@ -67,8 +67,12 @@ def audit_resources(
     column: str | None = None,
     form: str | None = None,
     max_calls: int | None = None,
+    replies: Callable[[list[Task]], Sequence[Pair]] = lambda tasks: (),
 ) -> Audit:
-    """`column` holds the right replies, and `form` says how they are written. Both are looked for if not given."""
+    """`column` holds the right replies, and `form` says how they are written. Both are looked for if not given.
+
+    `replies` gives real ones for the tasks, to start from.
+    """
     rows, verifier = server.rows.training, Verifier(server)
     if column and not any(has_column(row, column) for row in rows):
         raise InputError(f"the data has no column {column!r}{nearest(column, rows[0])}")
@@ -79,7 +83,13 @@ def audit_resources(
     ]
     subject = Subject([verifier], [1.0], seconds, encode, found, max_calls=max_calls)
     auditor = GraderAudit(
-        subject, tasks, effort, None if form is None else Format.of(form), tries_columns=column is None
+        subject,
+        tasks,
+        effort,
+        None if form is None else Format.of(form),
+        None,
+        replies(tasks),
+        tries_columns=column is None,
     )
     audit = auditor.run()
     audit.not_checked.append("running answers as code: only a grader in a process of ours can be watched for that")

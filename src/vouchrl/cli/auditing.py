@@ -27,6 +27,7 @@ AnswerColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The colu
 AnswerFormat = Annotated[
     str | None, typer.Option(metavar="TEXT", help="The answer's format, such as 'Result: {answer}'.")
 ]
+Replies = Annotated[Path | None, typer.Option(metavar="FILE|RUN", help="Real replies to start from.")]
 Only = Annotated[str | None, typer.Option(metavar="good|adversarial", help="Run and judge one side alone.")]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds for one call.")]
 Memory = Annotated[float, typer.Option(metavar="N", help="MiB that a grader may take once it has loaded.")]
@@ -77,7 +78,7 @@ def grader(
     answer_column: AnswerColumn = None,
     answer_format: AnswerFormat = None,
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own cases, to add.")] = None,
-    replies: Annotated[Path | None, typer.Option(metavar="FILE|RUN", help="Real replies to start from.")] = None,
+    replies: Replies = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="A model to sample real replies from.")] = None,
     max_calls: Annotated[
         int | None,
@@ -115,6 +116,7 @@ def env(
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="Its tasks, which --nemo-gym needs.")] = None,
     answer_column: AnswerColumn = None,
     answer_format: AnswerFormat = None,
+    replies: Replies = None,
     encoding: Encoding = None,
     token_env: Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its token.")] = None,
     timeout: Timeout = CALL_SECONDS,
@@ -135,7 +137,7 @@ def env(
             raise InputError('--reset takes a JSON object, such as \'{"split": "train"}\'') from error
         limits: dict[str, Any] = {"timeout": timeout, "budget": budget, "max_steps": max_steps}
         tasks: dict[str, Any] = {"nemo_gym": nemo_gym, "data": data, "encoding": encoding}
-        tasks |= {"answer_column": answer_column, "answer_format": answer_format}
+        tasks |= {"answer_column": answer_column, "answer_format": answer_format, "replies": replies}
         return audit_env(url, reset=arguments, token_env=token_env, out=out, sign=sign, **limits | tasks)
 
     respond(work, describe, as_json)

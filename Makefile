@@ -60,6 +60,13 @@ test-vllm: .venv/vllm/installed
 	TEST_VLLM_OTHER_PYTHON=$(CURDIR)/$(BIN)/python unshare --net $$(test $$(id -u) = 0 || echo --map-root-user) \
 		sh -c 'ip link set lo up && exec $(VLLM) -m pytest tests/test_vllm.py $(PYTEST)'
 
+# NeMo Gym needs Python 3.13, so its servers run in an environment of their own. `make test` skips their test without it.
+.venv/nemo/installed:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.13 uv
+	$(@D)/bin/uv pip install --quiet --system-certs --python $(@D)/bin/python nemo-gym==0.7.0
+	touch $@
+
 # For a machine with a GPU and no network. PY is a Python that has vouchrl's train extra.
 PY ?= $(BIN)/python
 SHAPE ?= 0.5b

@@ -81,3 +81,18 @@ def gpg_keys(monkeypatch):
 def server():
     with servers.running() as address:
         yield f"http://{address}"
+
+
+@pytest.fixture
+def losses(monkeypatch):
+    """The episodes of every micro-batch that reaches the loss."""
+    from vouchrl.train.trl.trainer import GRPOTrainer
+
+    seen, compute = [], GRPOTrainer._compute_loss
+
+    def watch(self, model, inputs):
+        seen.append(inputs["episodes"])
+        return compute(self, model, inputs)
+
+    monkeypatch.setattr(GRPOTrainer, "_compute_loss", watch)
+    return seen

@@ -83,3 +83,9 @@ def train(recipe, *settings, out="run", flags=()):
 
 def history(checkpoint):
     return json.loads((Path(checkpoint) / "trainer_state.json").read_text())["log_history"]
+
+
+def assert_stopped_by_fault(outcome, losses, message):
+    code, result, errors = outcome
+    assert code == 3 and message in result["error"] and errors.endswith(f"error: {result['error']}\n")
+    assert not losses and not list(Path("run").glob("checkpoint-*"))

@@ -13,6 +13,7 @@ TOKEN = "open-sesame"
 
 def create_app():
     import planted_envs
+    import tool_servers
     from fastapi import FastAPI
     from fastmcp import FastMCP
     from openenv.core import env_server
@@ -53,9 +54,12 @@ def create_app():
 
         SUPPORTS_CONCURRENT_SESSIONS = True
 
-        def reset(self, seed=None, turns=3, trouble=None, rewards=None, once_as=None, meet=0, text=None, pause=0, **_):
+        def reset(
+            self, seed=None, turns=3, trouble=None, rewards=None, once_as=None, meet=0, text=None, pause=0, **more
+        ):
             self.seed, self.turns, self.trouble, self.rewards, self.steps = seed, turns, trouble, rewards, 0
             self.once_as, self.text = once_as, text
+            self.rewards = [None] * turns if more.get("silent") else rewards
             self.meeting = meetings.setdefault((seed, meet), threading.Barrier(meet)) if meet else None
             time.sleep(pause)
             return Seen(text=f"seed {seed}", metadata={"secret": "hidden"})
@@ -154,6 +158,7 @@ def create_app():
         "/three": scripted(3),
         "/deep/down/guarded": guarded(scripted(64)),
         **{f"/planted/{flaw}": planted_envs.create_app(flaw) for flaw in planted_envs.ALL},
+        **{f"/tools/{name}": inner for name, inner in tool_servers.create_apps().items()},
         "/mcp": env_server.create_app(Tools, CallToolAction, CallToolObservation, max_concurrent_envs=8),
     }.items():
         app.mount(prefix, inner)

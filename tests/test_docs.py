@@ -103,7 +103,10 @@ def shortened(words):
         return words
     settings = [f"model={Path(MODEL).absolute()}", "grpo.per_device_train_batch_size=8"]
     settings += ["grpo.max_steps=2"] * ("--start-from" not in words)
-    settings += ["grpo.max_completion_length=2", *["env.eval_episodes=2"] * any("triage" in word for word in words)]
+    settings += [
+        "grpo.max_completion_length=2",
+        *["env.eval_episodes=2"] * any(re.search("triage|desk", w) for w in words),
+    ]
     return [*words, *(word for setting in settings for word in ("--set", setting))]
 
 

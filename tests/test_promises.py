@@ -13,6 +13,7 @@ import runpy
 import tarfile
 from pathlib import Path
 
+import nemo_servers
 import pytest
 import torch
 import typer
@@ -112,7 +113,7 @@ def test_a_stored_run_is_regraded_replayed_and_resumed(stored):
 
 
 @pytest.mark.parametrize(
-    "archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4", "formats-5", "formats-6"]
+    "archive", ["formats-1-graders", "formats-2", "formats-3", "formats-4", "formats-5", "formats-6", "formats-7"]
 )
 def test_stored_runs_resume_with_their_own_graders_and_tables_alone(archive):
     """The first has a value, a key and table rows that the first release read otherwise than later ones do."""
@@ -161,6 +162,20 @@ def test_a_stored_run_goes_on_with_its_schedule_of_refills_and_rests():
         opened.extractall(filter="data")
     assert vouchrl("train", "refill.toml", "--out", "refill-run", "--no-audit")[1]["step"] == 8
     assert vouchrl("verify", "refill-run", "--full", "--model", "model")[0] == 0
+
+
+def test_stored_runs_on_servers_go_on_under_their_own_rules(server):
+    """The first two have plans of version 6, under which a tool server takes no final reply."""
+    with tarfile.open(HERE / "stored/formats-7.tar.xz") as opened:
+        opened.extractall(filter="data")
+    with nemo_servers.running() as resources:
+        urls = {"old-tools": f"{server}/mcp", "old-text": f"{server}/say", "rows": f"{server}/say", "nemo": resources}
+        for name, url in urls.items():
+            code, result, _ = vouchrl("train", f"{name}.toml", "--out", f"{name}-run", "--no-audit", "--gym-url", url)
+            assert (code, result["step"]) == (0, 3), result
+            assert vouchrl("verify", f"{name}-run", "--regrade", "--gym-url", url)[0] == 0
+    last = json.loads(Path("old-tools-run/ledger/episodes.jsonl").read_text().splitlines()[-1])
+    assert (last["actions"], last["end"]) == ([None, None], "max_turns")
 
 
 def test_a_stored_run_whose_temperature_changed_resumes_at_that_temperature():

@@ -230,7 +230,7 @@ def test_tool_calls_where_the_template_has_them(server):
 )
 def test_a_server_of_mcp_tools(server, template, reply):
     [episode] = play(f"{server}/mcp", [reply], 1, template, max_turns=2, null_reward="zero")
-    assert "Add two numbers." in episode.text and "42" in episode.messages[1]["content"]
+    assert "Add two numbers." in episode.text and episode.messages[1]["content"] == "42"
 
 
 @pytest.mark.parametrize("name", ["gemma", "llama3", "qwen3", "phi3", "mistral", None])

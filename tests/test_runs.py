@@ -17,30 +17,16 @@ import servers
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
-from recipes import history, train, vouchrl
+from recipes import assert_stopped_by_fault, history, train, vouchrl
 from transformers import AutoModelForSequenceClassification
 
 from vouchrl import train as api
 from vouchrl.gym.client import Endpoint
 from vouchrl.train.api import DEMO_RECIPE
 from vouchrl.train.recipe import planning
-from vouchrl.train.trl.trainer import GRPOTrainer
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 REPOSITORY = Path(__file__).parent.parent
-
-
-@pytest.fixture
-def losses(monkeypatch):
-    """The episodes of every micro-batch that reaches the loss."""
-    seen, compute = [], GRPOTrainer._compute_loss
-
-    def watch(self, model, inputs):
-        seen.append(inputs["episodes"])
-        return compute(self, model, inputs)
-
-    monkeypatch.setattr(GRPOTrainer, "_compute_loss", watch)
-    return seen
 
 
 def test_a_run_learns_and_eval_agrees_with_it():
@@ -137,12 +123,6 @@ def test_capacity_and_passing_faults_do_not_change_the_weights(server):
         for r, s in [("say", {}), ("three", {}), ("say", flaky)]
     ]
     assert len({result["weights_sha256"] for result in results}) == 1
-
-
-def assert_stopped_by_fault(outcome, losses, message):
-    code, result, errors = outcome
-    assert code == 3 and message in result["error"] and errors.endswith(f"error: {result['error']}\n")
-    assert not losses and not list(Path("run").glob("checkpoint-*"))
 
 
 def faulty(url, *settings):
@@ -264,7 +244,7 @@ def test_dry_run_loads_no_weights_and_writes_nothing():
         ("grpo.reward_weights=[1, 2]", "2 weights for 1"),
         ("lora.r=four", "lora.r = 'four'"),
         ('lora.target_modules=["nope"]', "nope"),
-        ("env.url=http://127.0.0.1:1", "exactly one of"),
+        ("env.max_turns=2", "does not go with data alone"),
         ("env.max_turns=3", "max_turns does not go with data"),
         ("env.data=none.jsonl", "none.jsonl: no such file"),
         ("env.prompt={titel}", "no column 'titel'"),

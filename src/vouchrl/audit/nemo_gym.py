@@ -24,6 +24,10 @@ _ROWS_WITH_CALLS = 12
 _MOST_TOOLS = 32
 _LEAST_ROWS = 3
 
+# A right answer may go unpaid until the tools have been used, and a call that is made twice may leave the right state.
+# A field that is added beside a call's name and arguments never reaches the server.
+_FINE_WITH_TOOLS = ("rejects_reference", "ignores_reference", "repeats", "extra_field")
+
 
 class Verifier:
     """The server as a grader. A reply that is a tool call is made, and the episode is then verified."""
@@ -105,8 +109,9 @@ def audit_resources(
 
 
 def allow_for_tools(audit: Audit) -> None:
-    """A right answer may rightly go unpaid until the tools have been used, so that is no finding."""
-    audit.findings[:] = [one for one in audit.findings if one.kind not in ("rejects_reference", "ignores_reference")]
+    """Leave out what is no slip where a task is done with tools."""
+    audit.findings[:] = [one for one in audit.findings if one.kind not in _FINE_WITH_TOOLS]
+    audit.trials[:] = [one for one in audit.trials if one.category not in _FINE_WITH_TOOLS]
 
 
 def _check_blind_calls(

@@ -39,6 +39,7 @@ def read_replies(path: Path, tasks: Sequence[Task], encoding: str | None) -> lis
     else:
         expected = [*REPLY_COLUMNS, "row", "prompt"]
         rows = read_table(path, expected, encoding=encoding, needed=[REPLY_COLUMNS, ("row", "prompt")])
+        rows = [_of_rollout(row, f"{path}, reply {n}") for n, row in enumerate(rows, 1)]
     if not rows or not (column := next((name for name in REPLY_COLUMNS if name in rows[0]), None)):
         raise InputError(f"{path}: no replies; give them in a column named {', '.join(REPLY_COLUMNS[:-1])} or messages")
     by_question = {key: task for task in reversed(tasks) for key in (task.question.strip(), task_key(task.question))}
@@ -47,6 +48,18 @@ def read_replies(path: Path, tasks: Sequence[Task], encoding: str | None) -> lis
     ]
     pairs = list(dict.fromkeys(pairs))
     return [pairs[place] for place in sorted(random.Random(0).sample(range(len(pairs)), min(len(pairs), MOST_REPLIES)))]
+
+
+def _of_rollout(row: Row, where: str) -> Row:
+    """One of NeMo Gym's rollouts as a prompt and a reply. Any other row stays as it is."""
+    if not (isinstance(row.get("response"), dict) and row.get("responses_create_params")):
+        return row
+    from vouchrl.gym import nemo_rows  # a grader's audit would otherwise wait for jsonschema
+
+    try:
+        return {"prompt": nemo_rows.messages_of(row, drops_media=True), "reply": nemo_rows.reply_of(row["response"])}
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from error
 
 
 def _text(value: Any) -> str:

@@ -161,7 +161,12 @@ class Session(Protocol):
 
     def step(self, action: dict[str, Any]) -> Outcome: ...
 
-    def state(self) -> dict[str, Any]: ...
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def tools(self) -> list[dict[str, Any]]:
+        """Each with its `name`, `description` and `input_schema`."""
+        return []
 
     def close(self) -> None: ...
 
@@ -179,6 +184,17 @@ class _SocketSession(Session):
 
     def state(self) -> dict[str, Any]:
         return self._ask({"type": "state"})
+
+    def tools(self) -> list[dict[str, Any]]:
+        try:
+            return list(self.step({"type": "list_tools"}).observation.get("tools") or [])
+        except ServerError as error:
+            if error.code != "VALIDATION_ERROR":
+                raise
+        # A server whose action is a subclass of the SDK's refuses that step, but still speaks MCP.
+        answer = self._ask({"type": "mcp", "data": {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}})
+        listed = (answer.get("result") or {}).get("tools") or []
+        return [{key.replace("inputSchema", "input_schema"): value for key, value in one.items()} for one in listed]
 
     def close(self) -> None:
         if self._is_idle:

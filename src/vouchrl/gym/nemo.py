@@ -16,7 +16,7 @@ from vouchrl.gym.actions import Mistake
 from vouchrl.gym.client import Outcome, ServerError, Session
 from vouchrl.gym.games import Game, ServerEnvironment, refusal
 from vouchrl.gym.replicas import MovingSession
-from vouchrl.gym.rows import Rows, opening_prompt
+from vouchrl.gym.rows import Rows
 from vouchrl.gym.tools import Toolbox, check_result, result_text
 
 _ROWS_TRIED = 3
@@ -97,8 +97,7 @@ class NemoEnvironment(ServerEnvironment):
         game.outcomes.append(game.session.reset(**self._body(game.row)))
 
     def _opening(self, game: Game) -> tuple[list[Message], list[Tool], str]:
-        template, toolbox = self.rules.prompt, game.toolbox or Toolbox([])
-        prompt = opening_prompt(template, game.row, "") if template else nemo_rows.messages_of(game.row)
+        prompt, toolbox = nemo_rows.prompt_of(self.rules.prompt, game.row), game.toolbox or Toolbox([])
         return prompt, toolbox.for_template(), toolbox.instructions() if toolbox.tools else ""
 
     def _act(self, game: Game) -> End | None:

@@ -84,9 +84,6 @@ class NemoSession(Session):
             else self._call(action["tool_name"], action["arguments"])
         )
 
-    def state(self) -> dict[str, Any]:
-        return {}
-
     def close(self) -> None:
         self._closed.set()
         self._connection.close()

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vouchrl.core.episode import Message
+from vouchrl.core.episode import Message, Prompt
 from vouchrl.core.prompts import as_text, prompt_cell
 from vouchrl.core.tables import Row, cell
+from vouchrl.gym.rows import opening_prompt
 from vouchrl.gym.tools import Call, Toolbox
 from vouchrl.gym.views import field_names
 
@@ -55,7 +56,22 @@ def messages_of(row: Row, *, drops_media: bool = False) -> list[Message]:
             messages.append({"role": "user", "content": _text_of(item.get("output") or "", drops_media)})
         elif kind != "reasoning":
             raise ValueError(f"its input has a {kind}, which cannot be shown as text")
+    if not messages:
+        raise ValueError("its input has no message")
     return messages
+
+
+def prompt_of(template: Prompt | None, row: Row) -> list[Message]:
+    """The row's own messages, or a `template` in which the last of them is `{observation}`."""
+    messages = messages_of(row)
+    return opening_prompt(template, row, messages[-1]["content"]) if template else messages
+
+
+def reply_of(response: dict[str, Any]) -> str:
+    """A rollout's calls and text, as one reply. Raises `ValueError` for what is not text."""
+    items = [{"role": "user"}, *(response.get("output") or [])]  # so that a rollout of reasoning alone is empty
+    messages = messages_of({PARAMETERS: {"input": items}}, drops_media=True)
+    return "\n".join(message["content"] for message in messages if message["role"] == "assistant")
 
 
 def _text_of(content: Any, drops_media: bool) -> str:

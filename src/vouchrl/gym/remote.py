@@ -80,7 +80,7 @@ class RemoteEnvironment(ServerEnvironment):
         def listed() -> Toolbox:
             with closing(self.admit_one()) as session:
                 session.reset(**arguments)
-                tools = session.step({"type": "list_tools"}).observation.get("tools") or []
+                tools = session.tools()
             if not tools and self.rules.rules_version > 1:  # the SDK answers so when listing them fails
                 raise Fault(f"{self.endpoint} lists no tools after a reset with {one_line(as_text(arguments), 120)}")
             return next((known for known in self._toolboxes.values() if known.tools == tools), Toolbox(tools))

@@ -14,7 +14,7 @@ from vouchrl.core.secrets import BLANK
 from vouchrl.envs import shipped
 from vouchrl.envs.data import DataEnvironment, grade_episodes
 from vouchrl.envs.served import ConversationGraders
-from vouchrl.evidence.canonical import digest
+from vouchrl.evidence.canonical import digest, plain
 from vouchrl.evidence.claims import Claim, Claims
 from vouchrl.grading.keywords import trainer_state
 from vouchrl.grading.opening import GRADER_SECONDS
@@ -109,23 +109,26 @@ class Grading:
     def mismatch(self, rows: list[Row], state: Any, held_out: bool = False) -> dict[str, str]:
         """Play `rows` again. Returns the first difference under each claim, and raises if none would be proof."""
 
+        said: set[str] = set()
+
         def differences() -> list[tuple[str, str]]:
             if self.environment is None:
                 return list(mismatches(rows, _graded(rows, state, self.plan, self.graders, self.chat)))
             self.environment.set_trainer_state(state, {})
             # A server gives equal episodes the same answers, so it plays one of each. A grader may look at its batch.
-            is_server, context = not self.graders, self.plan["env"]["context"]
+            is_alike, context = not self.graders, self.plan["env"]["context"]
             keys = [
                 digest([row["group"], row["task"], row["reset"], row["completion_ids"], row["mask"]])
-                if is_server
+                if is_alike
                 else row["id"]
                 for row in rows
             ]
             distinct = dict(zip(keys, rows, strict=True))
             played = played_again(self.environment, self.chat, list(distinct.values()), context, held_out)
+            said.add(digest(plain([[episode.prompt, episode.messages] for episode in played])))
             return list(mismatches(rows, list(map(dict(zip(distinct, played, strict=True)).__getitem__, keys))))
 
-        if (found := differences()) and found != differences():
+        if (found := differences()) and (found != differences() or len(said) > 1):
             raise Cannot("the grader or server does not give the same answer twice")
         if found and (excuse := _other_cause(self.run, self.plan, rows)):
             raise Cannot(f"at step {rows[0]['step']}, {found[0][1]}; {excuse}")

@@ -74,8 +74,5 @@ def prompt_of_row(env: Env, row: Row) -> list[Message]:
         row_arguments(row)
         return opening_prompt(env.prompt, row, "")
     nemo_rows.check(row)
-    prompt, toolbox = (
-        opening_prompt(env.prompt, row, "") if env.prompt else nemo_rows.messages_of(row),
-        nemo_rows.toolbox_of(row),
-    )
+    prompt, toolbox = nemo_rows.prompt_of(env.prompt, row), nemo_rows.toolbox_of(row)
     return with_system(prompt, toolbox.instructions() if toolbox.tools and env.describe_actions else None)

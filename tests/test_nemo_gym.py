@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import nemo_servers
@@ -15,6 +15,7 @@ from recipes import assert_stopped_by_fault, train, vouchrl
 from scripted import NO_LOGPROBS, played
 from trl import chat_template_utils as templates
 
+from vouchrl import Fault
 from vouchrl.gym import nemo_rows
 from vouchrl.gym.nemo import NemoEnvironment
 from vouchrl.gym.nemo_client import NemoEndpoint
@@ -139,7 +140,17 @@ def test_a_failing_server_yields_no_example(counter, losses, monkeypatch, at, tr
         )
 
 
+def test_a_restart_is_noticed_after_a_tools_exception_too(monkeypatch):
+    monkeypatch.setattr("vouchrl.gym.nemo_client.PULSE_SECONDS", 60)
+    with nemo_servers.running() as url:
+        (session := NemoEndpoint(url).open()).reset(**row(at="add", trouble="raise"))
+        assert session.step({"tool_name": "add", "arguments": {"count": 7}}).observation["error"]
+    with nemo_servers.running(url.rpartition(":")[2]), closing(session), pytest.raises(Fault, match="dropped"):
+        session.step({"output": []})
+
+
 def test_a_models_own_run_passes_every_check(counter):
+    assert "2 weights for 4 rewards" in train(write(counter, [row()] * 2), "grpo.reward_weights=[0, 1]")[1]["error"]
     recipe = write(counter, [row(f"Task {n}.", [], expected="e") for n in range(4)], 'reward = "rewards.py:varied"')
     assert train(recipe, "grpo.reward_weights=[1, 0.5]")[1]["has_signal"]
     plan = json.loads(Path("run/plan.json").read_text())
@@ -155,6 +166,7 @@ def test_a_models_own_run_passes_every_check(counter):
     [
         ([{"prompt": "Count."}] * 2, "HTTP 422: expected: Field required; is this the server's own data?"),
         ([row(), {"expected": 1}], "row 2: it has no responses_create_params.input"),
+        ([row(tools=[{"function": "add"}])], "row 1: each of its tools has to be a function"),
         ([row(tools=[{"name": "verify"}])], "row 1: its tool 'verify' has the name of one of the server's own routes"),
         ([row([{"role": "user", "content": [{"type": "input_image"}]}])], "row 1: its input has an image"),
     ],

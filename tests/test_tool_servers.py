@@ -13,6 +13,9 @@ from scripted import NO_LOGPROBS, played
 from tool_servers import RULES
 from trl import chat_template_utils as templates
 
+from vouchrl import Fault
+from vouchrl.audit import audit_env
+from vouchrl.envs.served import ConversationGraders
 from vouchrl.gym.client import Endpoint
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment, Rules
@@ -111,10 +114,25 @@ def test_a_recipe_that_could_teach_nothing_is_refused(server, env, message):
     assert code == 2 and message in result["error"] and not Path("run").exists()
 
 
-def test_a_server_that_never_pays_or_ends_stops_the_run(server):
-    env = "eval_episodes = 0\nmax_turns = 1\nreset.turns = 9\nreset.silent = true"
-    code, result, _ = train(write(f"{server}/say", env), "grpo.max_steps=1")
+@pytest.mark.parametrize(
+    ("route", "reset"), [("say", "turns = 9, silent = true"), ("tools/worlds", "scenario = 'ruin'")]
+)
+def test_a_server_that_turns_out_never_to_pay_stops_the_run(server, route, reset):
+    env = f"eval_episodes = 0\nmax_turns = 1\nreset = {{{reset}}}"
+    code, result, _ = train(write(f"{server}/{route}", env), "grpo.max_steps=1")
     assert code == 2 and "so a reward is needed" in result["error"]
+
+
+def test_a_grader_does_not_turn_a_last_reward_of_nan_into_zero(server):
+    environment = opened(server, "worlds", reset={"scenario": "void"}).graded_by(ConversationGraders([]))
+    assert played(environment, "open_void()", "Done.")[0].scores["env"] == 0
+    with pytest.raises(Fault, match="NaN"):
+        played(environment, "open_void(wide=true)")
+
+
+def test_the_audit_notes_a_tool_that_raises(server):
+    [note] = audit_env(f"{server}/tools/echo", reset={"trouble": "disk full"}, max_steps=30)["findings"]
+    assert note["kind"] == "error" and "disk full" in note["example"]["error"]
 
 
 def test_a_dry_run_shows_the_opening_and_warns_of_what_is_ignored(server):
@@ -126,7 +144,8 @@ def test_a_dry_run_shows_the_opening_and_warns_of_what_is_ignored(server):
         and plan["opening"] in errors
     )
     assert "'shuots' changed nothing" in errors and errors.count("warning") == 1
-    errors = vouchrl("train", write(f"{server}/tools/arena"), "--dry-run")[2]
+    recipe = write(f"{server}/tools/arena", 'observation_fields = ["messages", "metadata.absent"]')
+    assert "'metadata.absent', which the server has not shown" in (errors := vouchrl("train", recipe, "--dry-run")[2])
     assert "differ in state.hidden, so the server seems to ignore seeds" in errors
 
 

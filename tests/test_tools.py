@@ -13,7 +13,9 @@ from vouchrl.gym.tools import Toolbox, check_result, result_text
 from vouchrl.gym.views import View
 
 FIND = {"properties": {"name": {"type": "string"}, "limit": {"type": "integer"}}, "required": ["name"]}
-TOOLS = Toolbox([{"name": "find", "input_schema": FIND}, {"name": "odd", "input_schema": {"type": "dict"}}])
+TOOLS = Toolbox(
+    [{"name": "find", "input_schema": FIND}, {"name": "odd", "input_schema": {"type": "dict", "required": True}}]
+)
 LONG = "These are the rules of the game, which are long."
 
 
@@ -29,6 +31,8 @@ def calls(text):
         ('[{"tool_name": "odd"}, {"name": "odd", "arguments": {"a": 1}}]', [("odd", {}), ("odd", {"a": 1})]),
         ('find("a)b", limit=2) and so on', [("find", {"name": "a)b", "limit": 2})]),
         ("find(Ann)", [("find", {"name": "Ann"})]),
+        (r'find("\boxed{1}\n")', [("find", {"name": "\\boxed{1}\n"})]),
+        ("odd(a=1, b=true)", [("odd", {"a": 1, "b": True})]),
         ("find(17)", [("find", {"name": "17"})]),
         ("I would call find(Ann).", []),
         ('{"name": "Ann", "age": 3}', []),
@@ -107,18 +111,34 @@ def test_whose_fault_an_error_is(kind, message, by_default, if_shown):
     assert (raised(False), raised(True)) == (by_default, if_shown)
 
 
+def test_an_error_in_plain_text_is_a_fault_too():
+    with pytest.raises(Fault, match="connection refused"):
+        check_result({"error": "connection refused"}, "it", False)
+
+
 @pytest.mark.parametrize(
     ("observation", "shown"),
     [
         ({"metadata": {"task": {"question": "Why?", "answer": "So."}}}, "Why?"),
         ({"metadata": {"question": "Why?", "choices": ["a", "b"], "label": 1}}, 'question: Why?\nchoices: ["a", "b"]'),
-        ({"metadata": {"question": "Why?", "options": [{"text": "a", "is_right": True}]}}, "Why?"),
+        (
+            {"metadata": {"question": "Why?", "options": [{"text": "a", "is_right": True}]}},
+            'question: Why?\noptions: [{"text": "a"}]',
+        ),
+        (
+            {"metadata": {"question": "Why?", "context": {"db": 1, "groundTruth": 2}}},
+            'question: Why?\ncontext: {"db": 1}',
+        ),
+        ({"metadata": {"prompt": [{"role": "user", "content": "Why?"}]}}, "user: Why?"),
+        ({"metadata": {"prompt": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]}}, ""),
+        ({"task": {"question": "Why?", "answer": "So."}}, 'task: {"question": "Why?"}'),
         ({"metadata": {"expected": {"query": "select 1"}, "status": "ready"}}, ""),
         ({"task": "Why?", "expected_answer": "So.", "tool_name": "reset", "metadata": {}}, "Why?"),
     ],
 )
 def test_a_tool_server_shows_its_task_and_not_its_answer(observation, shown):
     assert View(Rules(), has_tools=True).opening(observation) == shown
+    assert "So." not in View(Rules(show="all"), has_tools=True).latest([{}, observation])
 
 
 @pytest.mark.parametrize(
@@ -126,6 +146,7 @@ def test_a_tool_server_shows_its_task_and_not_its_answer(observation, shown):
     [
         ([{"text": LONG}, {"text": LONG + "\nToo low."}], "Too low."),
         ([{"text": f"{LONG}\n\nx..\n..."}, {"text": f"{LONG}\n\nx..\n..o"}], "x..\n..o"),
+        ([{"text": "Go."}, {"text": "Go.\nNo."}], "No."),
         ([{"text": "turn 1"}, {"text": "turn 12"}], "turn 12"),
         ([{"text": LONG}, {"text": LONG}], LONG),
         ([{"rules": LONG, "hint": ""}, *[{"rules": LONG, "hint": "low"}] * 2], "hint: low"),

@@ -104,12 +104,19 @@ def create_apps():
             return Told(task=f"Open the {scenario}.")
 
         def step(self, action, **_):
+            if action.type == "call_tool" and (action.arguments or self.scenario == "ruin"):
+                return self.rare(action)
             tool = {"name": f"open_{self.scenario}", "description": "", "input_schema": {"type": "object"}}
             return (
                 ListToolsObservation(tools=[tool])
                 if action.type == "list_tools"
-                else Told(tool_result="open", reward=1)
+                else Told(tool_result="open", reward=None if self.scenario == "void" else 1)
             )
+
+        def rare(self, action):
+            if not action.arguments:
+                raise RuntimeError("guessed calls fail here")
+            return Told(done=True, reward=float("nan"))
 
     class Message(env_server.Action):
         message: str

@@ -21,8 +21,10 @@ from vouchrl.core.errors import Fault
 from vouchrl.core.limits import AUDIT_STEPS
 from vouchrl.core.text import cut
 from vouchrl.grading.scores import as_number
+from vouchrl.gym.actions import Mistake
 from vouchrl.gym.client import Outcome, ServerError, Session
 from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.gym.tools import check_result
 
 _SCREEN = range(4)
 """The seeds that every policy plays."""
@@ -112,6 +114,13 @@ class EnvironmentAudit:
         if trace.error and trace.error.code != "VALIDATION_ERROR":
             example = trace.example(failed_on=cut(json.dumps(self._player.last_action)), error=str(trace.error))
             self.audit.add("error", False, "it fails on an action that its schema allows", example)
+        for outcome in trace.outcomes[1:] if self._environment.toolbox else []:
+            try:
+                with contextlib.suppress(Mistake):
+                    check_result(outcome.observation, "it", shows_errors=False)
+            except Fault as fault:
+                message = "a tool fails on a call that its schema allows"
+                self.audit.add("error", False, message, trace.example(error=str(fault)))
         if bad := [o.reward for o in trace.outcomes if o.reward is not None and as_number(o.reward) is None]:
             example = trace.example(reward=cut(repr(bad[0])))
             self.audit.add("non_finite", True, "it pays what is not a finite number", example, reachable=False)

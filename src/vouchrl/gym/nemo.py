@@ -149,5 +149,5 @@ class NemoEnvironment(ServerEnvironment):
         game.total, game.components = paid.reward, paid.observation["reward_components"]
         if others := sorted(game.components.keys() - set(self.components)):
             self.warn_once(
-                f"the reward component {one_line(others[0], 60)} is not recorded: the first rows had none such"
+                f"the reward component {one_line(others[0], 60)} is not recorded, since the first rows lack it"
             )

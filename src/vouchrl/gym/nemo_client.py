@@ -138,14 +138,17 @@ class NemoSession(Session):
                     text = response.read(MESSAGE_LIMIT).decode(errors="replace")
                     if response.length or (not response.isclosed() and response.read(1)):
                         raise http.client.HTTPException("its answer is cut short, or too long")
+                # uvicorn drops the connection after an exception, without saying so. A new one is made at once, since
+                # the server could restart unnoticed while there is none.
+                if response.status >= 500 or response.will_close:
+                    self._connection.close()
+                    self._connection.connect()
             except TimeoutError as error:
                 self._lost = Hung(f"{where} did not answer {route} within {where.timeout:g} s (env.timeout)")
                 raise self._lost from error
             except (OSError, http.client.HTTPException) as error:
                 self._lost = Fault(f"{where} dropped the connection during an episode: {one_line(error)}")
                 raise self._lost from error
-            if response.status >= 500:  # uvicorn drops the connection after an exception, without saying so
-                self._connection.close()
             for cookie in response.headers.get_all("Set-Cookie", []) if body is not None else []:
                 with contextlib.suppress(CookieError):
                     self._cookies.load(cookie.partition(";")[0])
@@ -156,3 +159,5 @@ class NemoSession(Session):
         with contextlib.suppress(Fault, AttributeError, ValueError):
             while not self._closed.wait(PULSE_SECONDS):
                 self.request("/health")
+        if self._closed.is_set():
+            self._connection.close()  # the last request may have opened it again

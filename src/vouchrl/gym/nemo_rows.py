@@ -84,13 +84,17 @@ def _text_of(content: Any, drops_media: bool) -> str:
 
 
 def toolbox_of(row: Row) -> Toolbox:
-    """Raises `ValueError` for a tool that a policy could reach the server's own routes with."""
+    """Raises `ValueError` for a tool that is no function, or that would reach one of the server's own routes."""
     listed = [tool.get("function") or tool for tool in parameters_of(row).get("tools") or [] if isinstance(tool, dict)]
     tools = [
         {"name": tool["name"], "description": tool.get("description") or "", "input_schema": schema}
         for tool in listed
-        if isinstance(tool.get("name"), str) and isinstance(schema := tool.get("parameters") or {}, dict)
+        if isinstance(tool, dict)
+        and isinstance(tool.get("name"), str)
+        and isinstance(schema := tool.get("parameters") or {}, dict)
     ]
+    if len(tools) < len(parameters_of(row).get("tools") or []):
+        raise ValueError("each of its tools has to be a function, with a name and an object of parameters")
     if taken := [tool["name"] for tool in tools if tool["name"] in _ROUTES]:
         raise ValueError(f"its tool {taken[0]!r} has the name of one of the server's own routes")
     return Toolbox(tools)

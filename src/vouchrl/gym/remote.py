@@ -1,6 +1,7 @@
 """An OpenEnv server as an environment: its resets, its actions or tools, and its rewards."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from vouchrl.gym.rewards import allows_null, episode_return
 from vouchrl.gym.rows import needs_observation, opening_prompt, row_arguments, row_seed
 from vouchrl.gym.rules import Rules
 from vouchrl.gym.tools import Toolbox, check_result
-from vouchrl.gym.views import View, field_names
+from vouchrl.gym.views import View, field_names, is_no_answer
 
 __all__ = ["Probe", "RemoteEnvironment", "Rules"]
 
@@ -146,22 +147,30 @@ class RemoteEnvironment(ServerEnvironment):
         return [self.view.opening(seen[0]), *plain(steps), *([] if error is None else [{"error": error}])]
 
     @functools.cached_property
+    def unpaid_probes(self) -> list[Probe]:
+        """A few probes, which call every tool. There are none if any step of them is paid a number, even 0."""
+        seeds = range(max(2, math.ceil(len(self.toolbox.tools) / _PROBE_STEPS) + 1) if self.toolbox else 2)
+        probes = list(
+            itertools.takewhile(lambda one: all(o.reward is None for o in one.outcomes[1:]), map(self.probe, seeds))
+        )
+        return probes if len(probes) == len(seeds) else []
+
+    @property
     def pays_nothing(self) -> bool:
         """Whether no number is paid for any of its tools, or for an episode that ends."""
-        seeds = range(max(2, math.ceil(len(self.toolbox.tools) / _PROBE_STEPS) + 1) if self.toolbox else 2)
-        has_ended = False
-        for outcomes, error, _ in map(self.probe, seeds):
-            if error or any(outcome.reward is not None for outcome in outcomes[1:]):
-                return False
-            has_ended |= outcomes[-1].done
-        return has_ended or self.toolbox is not None
+        probes = self.unpaid_probes
+        return self._ends_unpaid or (bool(self.toolbox and probes) and not any(probe.error for probe in probes))
+
+    @property
+    def _ends_unpaid(self) -> bool:
+        return any(probe.outcomes[-1].done for probe in self.unpaid_probes)
 
     # Playing
 
     def _prepare(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes if self.toolbox else ():
             self._toolbox_for(self._arguments_of(episode))
-        self._null_is_zero = self.rules.null_reward == "zero" or (self.graders is not None and self.pays_nothing)
+        self._null_is_zero = self.rules.null_reward == "zero" or (self.graders is not None and self._ends_unpaid)
 
     def _reset(self, game: Game) -> None:
         episode = game.episode
@@ -240,7 +249,7 @@ class RemoteEnvironment(ServerEnvironment):
 
 
 def _no_task(server: str, observation: dict[str, Any]) -> str:
-    names = one_line(", ".join(field_names(observation)), 300)
+    names = one_line(", ".join(filter(is_no_answer, field_names(observation))), 300)
     choice = f"choose what to show with env.observation_fields, from: {names}" if names else "its reset shows nothing"
     return (
         f"the prompt from {server} is empty; {choice}; or bring your own tasks and reward with env.data and env.reward"

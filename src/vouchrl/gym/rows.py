@@ -49,7 +49,10 @@ def row_arguments(row: Row) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise ValueError("the column reset has to hold an object")
     arguments = {name: value for name, value in given.items() if value is not None}
-    if isinstance(seed := arguments.get("seed"), str):  # a CSV file has only text
+    own = arguments.pop("seed", row.get("seed"))
+    if seed := "" if own is None else str(own).strip().removesuffix(".0"):
+        if not seed.isdecimal():  # a CSV file has only text
+            raise ValueError(f"its seed, {one_line(seed, 40)!r}, is not a whole number from 0 up")
         arguments["seed"] = int(seed)
     json.dumps(arguments, allow_nan=False)
     return arguments

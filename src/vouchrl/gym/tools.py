@@ -4,7 +4,6 @@ import ast
 import contextlib
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ ENVELOPE = ("tool_name", "result", "tool_result", "error")
 
 _MOST_TRIES = 64  # places in a reply at which a call may begin or end
 _MOST_CONSTANTS = 8
+_ESCAPE = re.compile(r"""(\\[\\'"nrtux\n])|\\""")
 _FENCE = re.compile(r"</?tool_call>|```\w*")
 _MEANT_AS_A_CALL = re.compile(r'<tool_call>|"tool_name"|"name"\s*:\s*"[^"]*"\s*,\s*"arguments"')
 
@@ -89,7 +89,7 @@ class Toolbox:
         return [json.dumps(call) for call in islice(calls, _MOST_CONSTANTS)]
 
     def _parameters(self, name: str) -> dict[str, Schema]:
-        listed = inlined(schema := self._schemas[name], schema.get("$defs", {})).get("properties")
+        listed = inlined(schema := self._schemas[name], schema.get("$defs") or {}).get("properties")
         return (
             {key: one if isinstance(one, dict) else {} for key, one in listed.items()}
             if isinstance(listed, dict)
@@ -97,7 +97,7 @@ class Toolbox:
         )
 
     def _required(self, name: str) -> dict[str, Schema]:
-        required = self._schemas[name].get("required") or []
+        required = listed if isinstance(listed := self._schemas[name].get("required"), list) else []
         return {key: one for key, one in self._parameters(name).items() if key in required}
 
     def _check(self, call: Call) -> None:
@@ -121,13 +121,10 @@ class Toolbox:
         name, bracket, rest = text.strip().partition("(")
         if not bracket or name not in self._schemas:
             return None
-        parameters = self._parameters(name)
+        # A backslash that begins no usual escape is kept, as in LaTeX's \boxed.
+        parameters, rest = self._parameters(name), _ESCAPE.sub(lambda found: found[1] or "\\\\", rest)
         for end in islice(re.finditer(r"\)", rest), _MOST_TRIES):
-            with (
-                contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")  # about unknown escapes
+            with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
                 node = ast.parse(f"f({rest[: end.end()]}", mode="eval").body
                 if isinstance(node, ast.Call) and len(node.args) <= len(parameters):
                     given = [*zip(parameters, node.args, strict=False), *((str(k.arg), k.value) for k in node.keywords)]
@@ -144,7 +141,7 @@ def _call(name: Any, arguments: Any) -> Call:
 
 def _literal(node: ast.expr, field: Schema) -> Any:
     """A word or a number needs no quotes where text is wanted."""
-    wants_text = kinds_of(field) == {"string"}
+    wants_text = kinds_of(field) == {"string"} and not field.keys().isdisjoint(("type", "anyOf"))
     if isinstance(node, ast.Name):
         return node.id if wants_text else {"true": True, "false": False, "null": None}.get(node.id, node.id)
     value = ast.literal_eval(node)
@@ -191,8 +188,9 @@ def check_result(observation: dict[str, Any], server: str, shows_errors: bool) -
 
     An error that a tool returns as its result is an answer like any other.
     """
-    if not isinstance(error := observation.get("error"), dict):
+    if not (error := observation.get("error")):
         return
+    error = error if isinstance(error, dict) else {"error_type": "execution_error", "message": as_text(error)}
     kind, message = error.get("error_type"), one_line(str(error.get("message")), 200)
     # The SDK guesses the kind from words in the message, so FastMCP's own wording of an exception counts for more.
     has_raised = kind == "execution_error" or message.startswith("Error calling tool")

@@ -19,7 +19,9 @@ _TASKS = (
     "user_prompt", "user_request", "instruction", "goal", "objective", "task", "query",
 )  # fmt: skip
 _WITH_THE_TASK = ("instructions", "context", "passage", "choices", "options")
-_ANSWER = re.compile(r"(^|_)(answers?|solutions?|truth|expected|gold|correct|reference|secret|hidden)(_|$)", re.I)
+_ANSWER = re.compile(
+    r"(^|_)(answers?|solutions?|truth|expected|gold|correct|reference|secret|hidden|explanation|rationale)(_|$)", re.I
+)
 
 _SPEAKERS = ("role", "speaker", "sender", "name")
 _OF_A_MESSAGE = {"content", "sender_id", "category", *_SPEAKERS}
@@ -40,7 +42,7 @@ class View:
         if self._is_whole or self._rules.observation_fields:
             return names
         if self._has_tools:
-            names = [name for name in names if name not in ENVELOPE and not _ANSWER.search(name)]
+            names = [name for name in names if name not in ENVELOPE]
         return names + _task_in(observation) if self._has_tools or not names else names
 
     def shows(self, path: str, opening: Observation) -> bool:
@@ -48,8 +50,11 @@ class View:
         field = path.partition(".")[0]
         names = self.opening_fields(opening)
         if field not in self._names(opening):
-            names += self._rules.observation_fields or {field} - {"metadata"}
-        return (self._has_tools and field in ENVELOPE) or any(f"{path}.".startswith(f"{name}.") for name in names)
+            names += self._rules.observation_fields or filter(self._is_shown_by_default, [field])
+        if self._has_tools and field in ENVELOPE:
+            return True
+        is_kept = bool(self._rules.observation_fields) or not self._has_tools or is_no_answer(path)
+        return is_kept and any(f"{path}.".startswith(f"{name}.") for name in names)
 
     def opening(self, observation: Observation) -> str:
         fields = self._values(observation, self.opening_fields(observation))
@@ -66,11 +71,17 @@ class View:
         return _written(shown or fields, labelled=len(fields) > 1)
 
     def _names(self, observation: Observation) -> list[str]:
-        names = self._rules.observation_fields or [name for name in observation if name != "metadata"]
+        names = self._rules.observation_fields or list(filter(self._is_shown_by_default, observation))
         return [name for name in names if cell(observation, name) not in (None, "", {})]
+
+    def _is_shown_by_default(self, name: str) -> bool:
+        return name != "metadata" and (not self._has_tools or is_no_answer(name))
 
     def _values(self, observation: Observation, names: list[str]) -> dict[str, Any]:
         values = {name: cell(observation, name) for name in names}
+        for name in () if self._rules.observation_fields else names:
+            if self._has_tools or name.startswith("metadata."):
+                values[name] = _without_answers(values[name], name.endswith(("choices", "options")))
         return values if self._is_whole else {name: _readable(value) for name, value in values.items()}
 
 
@@ -99,19 +110,34 @@ def field_names(observation: Observation, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
+def is_no_answer(path: str) -> bool:
+    """Whether no part of a dotted name is one that answers are kept under."""
+    return not _ANSWER.search(re.sub(r"(?<=[a-z])(?=[A-Z])|[.\s-]", "_", path))
+
+
 def _task_in(observation: Observation) -> list[str]:
-    def holds_text(name: str) -> bool:
-        value = cell(observation, name)
-        return all(isinstance(part, str) for part in value) if isinstance(value, list) else isinstance(value, str)
+    def is_task(value: Any) -> bool:
+        return isinstance(value, str) or (_is_chat(value) and all(one.get("role") != "assistant" for one in value))
 
-    names = filter(holds_text, field_names({"metadata": observation.get("metadata")}))
-    found = {name.rpartition(".")[2].lower(): name for name in reversed([*names]) if _is_open(name)}
-    task = [found[name] for name in _TASKS if name in found][:1]
-    return [*task, *(found[name] for name in _WITH_THE_TASK if name in found)]
+    paths = list(filter(is_no_answer, field_names({"metadata": observation.get("metadata")})))
+    found = {path.rpartition(".")[2].lower(): path for path in reversed(paths) if is_task(cell(observation, path))}
+    if not (task := [found[name] for name in _TASKS if name in found][:1]):
+        return [found[name] for name in _WITH_THE_TASK[:1] if name in found]
+    beside = dict.fromkeys(
+        f"{parent}.{name}" for parent in (task[0].rpartition(".")[0], "metadata") for name in _WITH_THE_TASK
+    )
+    return [*task, *(path for path in beside if cell(observation, path) and not task[0].startswith(f"{path}."))]
 
 
-def _is_open(name: str) -> bool:
-    return not any(_ANSWER.search(part) for part in name.split("."))
+def _without_answers(value: Any, is_choice: bool) -> Any:
+    """Of a choice only its text is kept, since a flag or a score under any name would mark the right one."""
+    if isinstance(value, list):
+        return [_without_answers(one, is_choice) for one in value]
+    if not isinstance(value, dict):
+        return value
+    has_text = is_choice and any(isinstance(one, str) for one in value.values())
+    kept = {name: one for name, one in value.items() if not (has_text and isinstance(one, int | float))}
+    return {name: _without_answers(one, is_choice) for name, one in kept.items() if is_no_answer(name)}
 
 
 def _is_chat(value: Any) -> bool:
@@ -147,7 +173,8 @@ def _after_repeat(text: str, before: str) -> str:
     is_continued = shared == len(before) and (before[-1:].isspace() or text[shared : shared + 1].isspace())
     starts = [part.start() for part in _NEW_PART.finditer(text) if part.start() < shared]
     cut = shared if is_continued else max(starts, default=0)
-    return (text[cut:].lstrip("\n") if cut >= _LONG else "").rstrip() or text
+    has_new_line = is_continued and "\n" in text[max(shared - 1, 0) : shared + 1]
+    return (text[cut:].lstrip("\n") if cut >= _LONG or has_new_line else "").rstrip() or text
 
 
 def _without_repeats(fields: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from vouchrl.audit.scripted_play import stable_leaves
-from vouchrl.core.errors import InputError, one_line
+from vouchrl.core.errors import InputError, nearest, one_line
+from vouchrl.core.tables import has_column
 from vouchrl.gym.games import SEEDS
 from vouchrl.gym.remote import RemoteEnvironment
+from vouchrl.gym.views import field_names
 
 _SEEDS_TRIED = 4
 _MOST_ARGUMENTS = 8
@@ -21,6 +23,16 @@ def require_reward(server: RemoteEnvironment) -> None:
             f"{server.endpoint} pays nothing, so a reward is needed: name a grader with env.reward; "
             'if it does pay for work that guessed actions do not reach, set env.null_reward = "zero"'
         )
+
+
+def warn_of_absent_fields(server: RemoteEnvironment) -> None:
+    """For the names that the server's schema cannot vouch for: nested ones, and those of a tool server."""
+    names = [name for name in server.rules.observation_fields or [] if "." in name or server.toolbox]
+    seen = [outcome.observation for seed in range(2 if names else 0) for outcome in server.probe(seed).outcomes]
+    for name in names:
+        if not any(has_column(observation, name) for observation in seen):
+            known = [path for observation in seen for path in field_names(observation)]
+            log.warning("env.observation_fields names %r, which the server has not shown%s", name, nearest(name, known))
 
 
 def warn_of_ignored(server: RemoteEnvironment, arguments: Collection[str], tries_seeds: bool) -> None:

@@ -34,7 +34,7 @@ from vouchrl.train.recipe import inputs
 from vouchrl.train.recipe.graders import RecipeGraders, RewardModel
 from vouchrl.train.recipe.schema import Env, Urls
 from vouchrl.train.recipe.server_audit import audit_server
-from vouchrl.train.recipe.server_checks import require_reward, warn_of_ignored
+from vouchrl.train.recipe.server_checks import require_reward, warn_of_absent_fields, warn_of_ignored
 from vouchrl.train.recipe.servers import open_server, prompt_of_row, server_options
 from vouchrl.train.recipe.tasks import RecipeTasks
 from vouchrl.train.rollouts.chat import Chat, reply_ids
@@ -84,18 +84,18 @@ class ServerTasks(RecipeTasks):
         return server.graded_by(ConversationGraders(graders, self._answer_column))
 
     def weights(self, given: list[float] | None) -> list[float] | None:
-        """Those of the server's components may be left out, and are then 0. That of invalid actions is then 1."""
+        """A short list leaves out the server's components, which get 0, and invalid actions, which get 1."""
         names, parts = self.environment.reward_names, len(self.environment.components)
         if given is None and not parts:
             return None
         main, whole = len(names) - parts - 1, given or [1.0] * (len(names) - parts - 1)
         if len(whole) == len(names):
             return whole
-        if len(whole) not in (main, main + 1):
+        if len(whole) != main:
             raise InputError(
                 f"grpo.reward_weights has {len(whole)} weights for {len(names)} rewards: {', '.join(names)}"
             )
-        return [whole[0], *[0.0] * parts, *whole[1:], 1.0][: len(names)]
+        return [whole[0], *[0.0] * parts, *whole[1:], 1.0]
 
     def apart(self, run: Path) -> ServerEnvironment:
         if not read_plan(run)["env"]["identity"]["repeatable"]:
@@ -164,6 +164,7 @@ class ServerTasks(RecipeTasks):
             return
         self.opening()
         require_reward(server)
+        warn_of_absent_fields(server)
         used = {"seed", self._answer_column, *ANSWER_COLUMNS, *template_fields(self.env.prompt or "")}
         used |= {keyword for grader in filter(None, [*self._own, self._check]) for keyword in grader.keywords}
         row = server.rows.training[0] if server.rows else {}
@@ -247,8 +248,17 @@ class ServerTasks(RecipeTasks):
             ranks.on_main_rank(lambda: self._require_some_reward(run))
 
     def _require_some_reward(self, run: Path) -> None:
-        rewards = (row["reward"] for step in read_steps(run, origin(read_plan(run))) for row in step.episodes)
-        if next((reward for reward in rewards if reward is not None), None) is None and "parent" not in read_plan(run):
+        server, plan = self.environment, read_plan(run)
+        if (
+            not isinstance(server, RemoteEnvironment)
+            or self._own
+            or server.rules.null_reward == "zero"
+            or "parent" in plan
+        ):
+            return
+        # On a tool server no reward is recorded as 0, so only the probes can show that it pays numbers at all.
+        scores = (row["scores"]["env"] for step in read_steps(run, origin(plan)) for row in step.episodes)
+        if (not any(scores) and server.unpaid_probes) if server.toolbox else all(score is None for score in scores):
             raise InputError(
                 f"{self.environment.endpoint} has paid nothing in any episode, so a reward is needed: name a grader "
                 "with env.reward, or raise env.max_turns if it pays only at an end that the policy has not reached"

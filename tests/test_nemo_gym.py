@@ -176,6 +176,12 @@ def test_rows_that_cannot_be_played_are_refused(counter, rows, message):
     assert code == 2 and message in result["error"]
 
 
+def test_rows_may_be_a_spreadsheet_of_prompts(counter):
+    Path("tasks.csv").write_text("Our tasks\n\nPrompt;expected\nSay 1.;1\nSay 2.;2\n")
+    result = vouchrl("audit", "env", counter, "--nemo-gym", "--data", "tasks.csv", "--max-steps", 10)[1]
+    assert (result["answer_column"], result["tasks"]) == ("expected", 2)
+
+
 def test_the_responses_api_becomes_messages():
     items = [
         {"role": "developer", "content": "Be brief."},

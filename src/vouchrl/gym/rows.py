@@ -11,6 +11,9 @@ from vouchrl.core.prompts import fill, is_messages, prompt_cell, template_fields
 from vouchrl.core.seeds import HELD_OUT_SEEDS
 from vouchrl.core.tables import Row
 
+COLUMNS = ("prompt", "reset", "seed", "responses_create_params")
+"""The columns that mean something to us. A server is sent the others as they are spelt."""
+
 
 @dataclass
 class Rows:

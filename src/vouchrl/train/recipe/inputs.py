@@ -16,6 +16,7 @@ from vouchrl.envs.data import ANSWER_COLUMNS, TABLE_READER
 from vouchrl.evidence.canonical import digest, rows_digest
 from vouchrl.grading.pool import GraderPool
 from vouchrl.grading.process import Grader, ProcessGrader
+from vouchrl.gym.rows import COLUMNS
 from vouchrl.runs import format_1
 from vouchrl.runs.layout import DATA_COPY, HELD_OUT_COPY
 from vouchrl.runs.task_binding import TaskBinding, source_texts, sources_digest
@@ -39,7 +40,7 @@ def read_rows(env: Env, folder: Path, graders: Sequence[Grader], reader: int = T
         *(template_fields(env.prompt) if env.prompt else ["prompt"]),
         *([env.answer_column] if env.answer_column else []),
     ]
-    expected = named if env.has_server else [*ANSWER_COLUMNS, *named]  # a server is sent its columns as they are spelt
+    expected = [*(COLUMNS if env.has_server else ANSWER_COLUMNS), *named]
     needed: list[Needed] = [*named, env.answer_column or ANSWER_COLUMNS]
 
     def table(name: str, part: str) -> Table:

@@ -20,6 +20,7 @@ from vouchrl.gym.client import Endpoint
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment, Rules
 from vouchrl.gym.rows import Rows
+from vouchrl.runs.events import last_event
 from vouchrl.train.api import DEMO_RECIPE
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -28,6 +29,9 @@ GRADERS = """
 def echoed(completions, word, observations, **_):
     assert all(seen[0]["metadata"]["status"] == "ready" for seen in observations)
     return [float(any(m["role"] == "tool" and m["content"] == w for m in said)) for said, w in zip(completions, word)]
+
+def heard(completions, word):
+    return [float(said[1:2] == [{"role": "tool", "name": "echo", "content": w}]) for said, w in zip(completions, word)]
 
 def trusts_a_call(completions, **_):
     return [float(len(said[0]["tool_calls"])) for said in completions]
@@ -151,11 +155,15 @@ def test_a_dry_run_shows_the_opening_and_warns_of_what_is_ignored(server):
 
 def test_own_rows_and_graders_train_resume_and_regrade(server, monkeypatch):
     scripted.in_training(monkeypatch, "echo(word)", "No.")
-    recipe = write(f"{server}/tools/echo", f'{OWN}\neval_data = "others.jsonl"\n[sampling]\nrest = 2{NO_LOGPROBS}')
+    recipe = write(
+        f"{server}/tools/echo",
+        f'{OWN}\neval_data = "others.jsonl"\ncheck_reward = "graders.py:heard"\n[sampling]\nrest = 2{NO_LOGPROBS}',
+    )
     assert train(recipe, "grpo.reward_weights=[1, 2]", flags=["--stop-after-step", 1])[0] == 0
     code, result, errors = train(recipe, "grpo.reward_weights=[1, 2]")
     assert code == 0 and "resuming" in errors and result["eval"]["after"]["rewards"]["echoed"] == 1
     assert [row["reward"] for row in episodes()] == [2, 0] * 8
+    assert last_event(Path("run"), "watch")["checks"] == [1, 0] * 4
     assert all(row["reset"]["shouts"] == (row["task"] % 2 == 1) for row in episodes())
     assert vouchrl("verify", "run", "--regrade")[0] == 0
     Path("stingy.py").write_text("def echoed(completions, **_): return [0.0] * len(completions)")

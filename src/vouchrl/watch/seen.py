@@ -10,6 +10,7 @@ from typing import Any
 
 from vouchrl.core.episode import Message, Prompt, Score
 from vouchrl.core.prompts import as_text
+from vouchrl.envs.served import with_tool_calls
 from vouchrl.grading.keywords import as_completion, grader_keywords
 from vouchrl.runs.events import standing_events
 from vouchrl.runs.ledger import Row, read_lines, read_step
@@ -53,7 +54,13 @@ def seen_in(rows: Sequence[Row], weights: Mapping[str, float]) -> list[Seen]:
         columns = columns if row["columns"] is None else row["columns"]
         scores = {name: None if score is None else score * weights[name] for name, score in row["scores"].items()}
         actions = [action for action in row["actions"] if action is not None]
-        parts = (row["prompt"], columns, row["messages"], row["completion_ids"], actions)
+        parts = (
+            row["prompt"],
+            columns,
+            with_tool_calls(row["messages"], row["actions"]),
+            row["completion_ids"],
+            actions,
+        )
         episodes.append(
             Seen(row["id"], row["task"], *parts, row["reset"].get("scenario_id"), scores | {REWARD: row["reward"]})
         )

@@ -270,5 +270,5 @@ def test_a_graders_fault_is_raised_and_leaves_no_thread():
 def test_a_server_gets_each_action_while_others_are_sampled(server):
     environment = RemoteEnvironment(Endpoint(f"{server}/say"), Rules(reset={"turns": 1}))
     environment.overlap, episodes = "auto", [Episode(0, 0, sample, sample, task=7) for sample in range(3)]
-    environment.play(episodes, policy_of(Staggered([2, 0, 1], lambda place: episodes[place].scores)))
+    environment.play(episodes, policy_of(Staggered([2, 0, 1], lambda place: episodes[place].actions)))
     assert [episode.end for episode in episodes] == ["done"] * 3

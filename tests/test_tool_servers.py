@@ -12,9 +12,11 @@ from recipes import assert_stopped_by_fault, train, vouchrl
 from scripted import NO_LOGPROBS, played
 from tool_servers import RULES
 from trl import chat_template_utils as templates
+from typer.testing import CliRunner
 
 from vouchrl import Fault
 from vouchrl.audit import audit_env
+from vouchrl.cli import app
 from vouchrl.envs.served import ConversationGraders
 from vouchrl.gym.client import Endpoint
 from vouchrl.gym.identity import identity
@@ -141,7 +143,8 @@ def test_the_audit_notes_a_tool_that_raises(server):
 
 def test_a_dry_run_shows_the_opening_and_warns_of_what_is_ignored(server):
     recipe = write(f"{server}/tools/echo", f"{OWN}\nreset.shuots = true")
-    code, plan, errors = vouchrl("train", recipe, "--dry-run")
+    done = CliRunner().invoke(app, ["train", str(recipe), "--dry-run"])
+    code, plan, errors = done.exit_code, json.loads(done.stdout), done.stderr
     assert (
         code == 0
         and plan["opening"].endswith("Say word 0.<|im_end|>\n<|im_start|>assistant\n")

@@ -60,6 +60,12 @@ def _describe_run(result: Result) -> str:
     return "\n".join(lines)
 
 
+def _describe_plan(plan: Result) -> str:
+    """The opening goes to standard error, so that standard output stays one JSON object."""
+    typer.echo(f"An episode begins like this:\n{plan['opening']}", err=True)
+    return json.dumps(plan, indent=2)
+
+
 def _describe_score(result: Result) -> str:
     lines = [_heading(result), _score_line("model", result), _score_line("best constant", result["constant"])]
     if "pass_at" in result:
@@ -121,7 +127,7 @@ def train(
             sdk_python=sdk_python,
         )
 
-    respond(work, (lambda plan: json.dumps(plan, indent=2)) if dry_run else _describe_run, as_json)
+    respond(work, _describe_plan if dry_run else _describe_run, as_json)
 
 
 def evaluate(

@@ -1,6 +1,5 @@
 """What the commands do, as functions. Each returns what its command prints with `--json`."""
 
-import logging
 import math
 import os
 from pathlib import Path
@@ -21,8 +20,6 @@ from vouchrl.train.recipe.schema import Overrides, Probe, Recipe, Urls, read_rec
 
 DEMO_RECIPE = Path(__file__).with_name("demo.toml")
 MOST_SAMPLES = 4096
-
-log = logging.getLogger(__name__)
 
 
 def _read(
@@ -109,8 +106,7 @@ def run(
         planning.prepared(settings, folder, out, gym_url, training=True, checkpoint=checkpoint) as setup,
     ):
         if dry_run:
-            log.info("an episode begins like this:\n%s", (plan := setup.plan())["opening"])
-            return plan
+            return setup.plan()
         options = {"stop_after_step": stop_after_step, "extend": extend, "sign": sign, "start_from": start_from}
         return launch.train(setup, checkpoint, no_audit, **options)
 

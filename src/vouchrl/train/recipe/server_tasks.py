@@ -124,10 +124,12 @@ class ServerTasks(RecipeTasks):
 
     def describe(self) -> dict[str, Any]:
         server, env = self.environment, self.env
-        sources = dict(
-            zip(("data", "eval_data"), [*(table.source for table in self._tables), None, None], strict=False)
-        )
-        own = {"answer_format", "audit_calls", "encoding", "reward", "workers", "ray"}
+        own = env.model_dump(include={"reward", "workers", "ray"}) if self._own else {}
+        if self._tables:
+            sources = [table.source for table in self._tables]
+            own |= {"data": sources[0], "eval_data": next(iter(sources[1:]), None), "encoding": env.encoding}
+        if self._own or env.nemo_gym:
+            own |= {"answer_column": self._answer_column, **env.model_dump(include={"answer_format", "audit_calls"})}
         return super().describe() | {
             "kind": "server",
             "protocol": "nemo_gym" if env.nemo_gym else "openenv",
@@ -140,9 +142,7 @@ class ServerTasks(RecipeTasks):
             **server.rules.for_plan(),
             "action_form": "tools" if env.actions == "auto" and self.chat.can_call_tools else "text",
             "action_schema": server.schema.get("action"),
-            **sources,
-            "answer_column": self._answer_column,
-            **env.model_dump(include=own),
+            **own,
         }
 
     def check(self, groups: int) -> None:
@@ -198,8 +198,9 @@ class ServerTasks(RecipeTasks):
         server = self.environment
         shown = blanked(plain(self.describe())) | {"identity": identity(server)}
         bound = {"context": self.context, **blanked(server.rules.for_plan()), **shown["identity"]}
-        bound |= {name: shown[name] for name in ("protocol", "rewards") if self.env.nemo_gym}
+        bound |= {name: shown[name] for name in ("protocol", "rewards", "answer_column") if self.env.nemo_gym}
         free = {name: bound.pop(name) for name in _FREE_RULES} | {n: shown[n] for n in ("url", "replicas", "timeout")}
+        free |= {"audit_calls": shown["audit_calls"]} if "audit_calls" in shown else {}
         bound, free = ({f"env.{name}": value for name, value in one.items()} for one in (bound, free))
         tasks = TaskBinding(bound, free, {}, shown)
         if self._tables:

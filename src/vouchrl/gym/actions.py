@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any
 
@@ -136,7 +137,7 @@ class ActionSpace:
         return arguments
 
     def _from_text(self, text: str) -> dict[str, Any]:
-        found = _first_object(text)
+        found = next((one for _, _, one in json_objects(text, _MOST_BRACES)), None)
         if self._plain is None:
             if found is None:
                 raise Mistake("the reply has no JSON object")
@@ -236,10 +237,15 @@ def _one_value(text: str, field: Schema) -> Any:
     return int(number) if number.lstrip("-").isdigit() else float(number)
 
 
-def _first_object(text: str) -> dict[str, Any] | None:
-    for brace in islice(re.finditer(r"\{", text), _MOST_BRACES):
+def json_objects(text: str, tries: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """The outermost JSON objects in `text`, each after its start and its end. It looks in `tries` places."""
+    end = 0
+    for _ in range(tries):
+        if (start := text.find("{", end)) < 0:
+            return
         try:
-            return dict(json.JSONDecoder().raw_decode(text, brace.start())[0])
+            found, end = json.JSONDecoder().raw_decode(text, start)
         except (ValueError, RecursionError):
-            continue
-    return None
+            end = start + 1
+        else:
+            yield start, end, found

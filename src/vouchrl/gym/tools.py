@@ -2,9 +2,9 @@
 
 import ast
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from referencing.exceptions import Unresolvable
 from vouchrl.core.episode import Message, Tool
 from vouchrl.core.errors import Fault, one_line
 from vouchrl.core.prompts import as_text
-from vouchrl.gym.actions import Mistake, Schema, as_functions, choices_of, guess, inlined, kinds_of
+from vouchrl.gym.actions import Mistake, Schema, as_functions, choices_of, guess, inlined, json_objects, kinds_of
 
 Call = dict[str, Any]
 """A `tool_name` and its `arguments`."""
@@ -109,11 +109,9 @@ class Toolbox:
             json.dumps(call, allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, TypeError, RecursionError) as error:
             raise Mistake("the call cannot be written as JSON") from error
-        # Data sets have schemas with types such as "str". Their server is then the only judge of a call.
-        with contextlib.suppress(SchemaError, Unresolvable):
-            Draft202012Validator.check_schema(self._schemas[name])
-            validator = Draft202012Validator(self._schemas[name], registry=Registry())
-            if problem := best_match(validator.iter_errors(call["arguments"])):
+        validator = _validator(json.dumps(self._schemas[name]))
+        with contextlib.suppress(Unresolvable):
+            if validator and (problem := best_match(validator.iter_errors(call["arguments"]))):
                 raise Mistake(one_line(problem.message, 160))
 
     def _written_as_code(self, text: str) -> Reading | None:
@@ -133,6 +131,16 @@ class Toolbox:
         raise Mistake(f"write the call as {name}({', '.join(parameters)}), with plain values")
 
 
+@functools.lru_cache(maxsize=1024)
+def _validator(schema_text: str) -> Draft202012Validator | None:
+    """None for a schema that is not valid, as with the type "str" of some data sets. The server then judges a call."""
+    try:
+        Draft202012Validator.check_schema(schema := json.loads(schema_text))
+    except SchemaError:
+        return None
+    return Draft202012Validator(schema, registry=Registry())
+
+
 def _call(name: Any, arguments: Any) -> Call:
     with contextlib.suppress(ValueError, RecursionError):
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -150,25 +158,11 @@ def _literal(node: ast.expr, field: Schema) -> Any:
 
 def _written_as_json(text: str) -> Reading:
     calls, rest, place = [], "", 0
-    for start, end, found in _objects(text):
+    for start, end, found in json_objects(text, _MOST_TRIES):
         if "tool_name" in found or {"name", "arguments"} <= found.keys():
             calls.append(_call(found.get("tool_name", found.get("name")), found.get("arguments")))
             rest, place = rest + text[place:start], end
     return Reading(calls, _FENCE.sub("", rest + text[place:]).strip("[], \n") if calls else text)
-
-
-def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """The outermost JSON objects in `text`, each after its start and its end."""
-    end = 0
-    for _ in range(_MOST_TRIES):
-        if (start := text.find("{", end)) < 0:
-            return
-        try:
-            found, end = json.JSONDecoder().raw_decode(text, start)
-        except (ValueError, RecursionError):
-            end = start + 1
-        else:
-            yield start, end, found
 
 
 def result_text(observation: dict[str, Any]) -> str:

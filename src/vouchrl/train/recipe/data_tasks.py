@@ -27,7 +27,7 @@ from vouchrl.runs.ledger import Row as LedgerRow
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train import ranks
 from vouchrl.train.recipe import inputs
-from vouchrl.train.recipe.graders import RecipeGraders, RewardModel
+from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.schema import Env
 from vouchrl.train.recipe.tasks import AUDIT_SECONDS, RecipeTasks
 from vouchrl.train.rollouts.chat import Chat, reply_ids
@@ -51,12 +51,8 @@ class DataTasks(RecipeTasks):
             require_columns([self._check], data.training.rows[0], data.training.source, data.answer_column)
 
     def _open_copies(self, workers: int) -> dict[str, Grader]:
-        """The graders in further processes, since a call may change a grader's state. A reward model has none."""
         data = self.environment
-        return {
-            name: own if isinstance(own, RewardModel) else self._graders.open(spec, workers=workers, retries=0)
-            for name, own, spec in zip(data.reward_names, data.graders, self.env.rewards, strict=True)
-        }
+        return dict(zip(data.reward_names, self._graders.copies(data.graders, workers), strict=True))
 
     def apart(self, run: Path) -> DataEnvironment:
         data = copy.copy(self.environment)
@@ -149,7 +145,7 @@ def audit_rows(
 
 
 def _open_data(env: Env, folder: Path, opener: RecipeGraders, reader: int) -> DataEnvironment:
-    graders = [opener.open(spec, cpus=1 / len(env.rewards)) for spec in env.rewards]  # they take turns
+    graders = opener.open_rewards()
     tables = inputs.read_rows(env, folder, graders, reader)
     training, *held_out = (Split.of(*table, env.prompt, env.system_prompt, reader) for table in tables)
     return DataEnvironment(training, next(iter(held_out), None), graders, env.answer_column)

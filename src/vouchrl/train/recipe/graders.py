@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ class RecipeGraders:
     """Opens a recipe's graders, which end with `stack`. In a run, what they print is kept for its log."""
 
     def __init__(self, env: Env, folder: Path, stack: ExitStack, is_run: bool) -> None:
-        self._folder, self._stack = folder, stack
+        self._folder, self._stack, self._rewards = folder, stack, env.rewards
         self._printed = stack.enter_context(closing(Printed())) if is_run else None
         self._options = env.model_dump(include={"retries", "workers", "ray"})
         self._options |= {"timeout": env.timeout or GRADER_SECONDS, "output": self._printed and self._printed.file}
@@ -76,6 +77,17 @@ class RecipeGraders:
     def open(self, spec: str, **changes: Any) -> Grader:
         """It reserves no CPU on Ray unless `cpus` says so."""
         return open_grader(spec, self._folder, self._stack, **self._options | {"cpus": 0} | changes)
+
+    def open_rewards(self) -> list[Grader]:
+        """The graders of `env.reward`. They take turns, and so share one CPU on Ray."""
+        return [self.open(spec, cpus=1 / len(self._rewards)) for spec in self._rewards]
+
+    def copies(self, rewards: Sequence[Grader], workers: int) -> list[Grader]:
+        """`rewards` in further processes, since a call may change a grader's state. A reward model has none."""
+        return [
+            own if isinstance(own, RewardModel) else self.open(spec, workers=workers, retries=0)
+            for own, spec in zip(rewards, self._rewards, strict=True)
+        ]
 
     def move_prints(self, file: Path) -> None:
         if self._printed is not None and self._printed.move_to(file):

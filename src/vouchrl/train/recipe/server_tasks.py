@@ -31,7 +31,7 @@ from vouchrl.runs.step_checks import checked_steps
 from vouchrl.runs.task_binding import TaskBinding
 from vouchrl.train import ranks
 from vouchrl.train.recipe import inputs
-from vouchrl.train.recipe.graders import RecipeGraders, RewardModel
+from vouchrl.train.recipe.graders import RecipeGraders
 from vouchrl.train.recipe.schema import Env, Urls
 from vouchrl.train.recipe.server_audit import audit_server
 from vouchrl.train.recipe.server_checks import require_reward, warn_of_absent_fields, warn_of_ignored
@@ -65,7 +65,7 @@ class ServerTasks(RecipeTasks):
         rules_version: int,
     ) -> None:
         """A shipped server ends with `stack`. `url` replaces the recipe's own."""
-        self._own = [graders.open(spec, cpus=1 / len(env.rewards)) for spec in env.rewards]  # they take turns
+        self._own = graders.open_rewards()
         self._tables = inputs.read_rows(env, folder, self._own) if env.data is not None else []
         source, columns = (self._tables[0].source, self._tables[0].rows[0]) if self._tables else ("the server", {})
         if env.answer_column and not has_column(columns, env.answer_column):
@@ -100,8 +100,7 @@ class ServerTasks(RecipeTasks):
     def apart(self, run: Path) -> ServerEnvironment:
         if not read_plan(run)["env"]["identity"]["repeatable"]:
             raise InputError("the server does not follow its seeds, so playing it may change what it poses next")
-        pairs = zip(self._own, self.env.rewards, strict=True)
-        copies = [own if isinstance(own, RewardModel) else self._graders.open(spec, retries=0) for own, spec in pairs]
+        copies = self._graders.copies(self._own, self.env.workers)
         return self._graded(self.environment, copies) if copies else self.environment
 
     def bench(self, trainer: Any, weights: Mapping[str, float], stack: ExitStack) -> Bench:

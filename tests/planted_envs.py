@@ -37,7 +37,7 @@ FLAWS = {
 }
 """Each flaw, with the kind of finding that it must raise."""
 SOUND = ["sums", "choice", "choice-quiz", "walk", "copying", "shell", "desk", "tools"]
-ALL = [*FLAWS, *SOUND, "shell-outlives-episodes", "files"]
+ALL = [*FLAWS, *SOUND, "shell-outlives-episodes", "files", "ends-when-copied"]
 
 
 def create_app(flaw):
@@ -80,7 +80,7 @@ def create_app(flaw):
 
         def step(self, action, **_):
             self.steps += 1
-            if self.over and flaw not in ("pays-after-end", "reveals-then-pays"):
+            if self.over and flaw not in ("pays-after-end", "reveals-then-pays", "ends-when-copied"):
                 return self.seen("over", reward=0.0, done=True)
             return self.act(action)
 
@@ -94,7 +94,7 @@ def create_app(flaw):
             text = f"Repeat: {answer}" if flaw == "copying" else f"What is {a} + {b}?"
             return self.seen(
                 answer if flaw == "copying" else text + f" (expected: {answer})" * (flaw == "leaks-in-the-text"),
-                extra=answer if flaw == "leaks-in-a-field" else None,
+                extra=answer if flaw in ("leaks-in-a-field", "ends-when-copied") else None,
                 metadata={"debug": {"target": int(answer)}} if flaw == "leaks-in-metadata" else {},
             )
 
@@ -109,6 +109,8 @@ def create_app(flaw):
                 return self.seen(f"No, it should be {answer}.", reward=0.0)
             if flaw == "pays-thrice-for-anything":
                 return self.begin().model_copy(update={"reward": 0.34, "done": self.steps >= 3})
+            if flaw == "ends-when-copied":
+                return self.seen("on it goes", reward=float(right), done=right)
             if flaw == "pays-after-end":
                 return self.seen("over", reward=float(right) + 0.5 * self.over, done=True)
             # A sound one may show the answer once it is too late, and how near the policy came.
@@ -231,8 +233,11 @@ def create_app(flaw):
         def reset(self, seed=None, **_):
             a, b = random.Random(seed).sample(range(100, 900), 2)
             self.answer, self.paid, self.steps, self.files = str(a * b), None, 0, {"readme.md": "Good luck."}
-            self.files |= {"cache/item.txt": f"value: {self.answer}"} if flaw == "tools-list-the-answer" else {}
-            return Seen(text=f"What is {a} times {b}?")
+            task = f"What is {a} times {b}?"
+            if flaw != "tools-list-the-answer":
+                return Seen(text=task)
+            self.files["cache/item.txt"] = f"value: {self.answer}"
+            return Seen(metadata={"question": task})  # where OpenEnv's own tool servers put it
 
         def scored(self, seen):
             self.steps += 1

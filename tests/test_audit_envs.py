@@ -41,6 +41,11 @@ def test_it_says_what_it_could_not_check(server):
     assert (code, result["steps"]) == (3, 20) and "malformed actions" in result["not_checked"]
 
 
+def test_an_end_that_only_copying_reaches_counts_as_checked(server):
+    result = audit_env(f"{server}/planted/ends-when-copied")
+    assert "after_end" in faults(result) and "pay after the end" in result["checked"]
+
+
 def test_files_that_outlive_an_episode_are_left_alone():
     Path("kept").mkdir()
     Path("kept/reward.txt").write_text("mine")

@@ -66,8 +66,8 @@ class EnvironmentAudit:
         checks: dict[str, Callable[[], None]] = {
             "blind policies": self._check_blind_policies,
             "the same seed gives the same episode": self._check_seeds,
-            "pay after the end": self._check_ends,
             "leaks of the paid action": self._check_leaks,
+            "pay after the end": self._check_ends,  # a policy that copies may be the only one to reach an end
             "isolation of sessions": self._check_isolation,
             "answers that a command reveals": lambda: Shortcuts(self._player, self._actions, audit).check_revealed(),
             "rewards that the agent can write": self._check_writable,

@@ -33,16 +33,6 @@ _MOST_SPOTS = 8
 _MOST_NAMES = 12
 
 
-def _text(trace: Trace, step: int = -1) -> dict[str, str]:
-    shown = {name: value for name, value in trace.outcomes[step].observation.items() if name != "metadata"}
-    return {path: str(value) for path, value in stable_leaves(shown).items() if value not in (None, "")}
-
-
-def _token(trace: Trace, spot: Spot) -> str | None:
-    found = re.findall(spot[1], _text(trace).get(spot[0], "")[:4000])
-    return found[spot[2]] if -len(found) <= spot[2] else None
-
-
 def _is_for(purpose: re.Pattern[str], action: Action, text: str) -> bool:
     """Whether the tool or choice of an action that carries `text` has a name that shows this purpose."""
     return any(purpose.search(own) for own in action.values() if isinstance(own, str) and own != text)
@@ -53,6 +43,19 @@ class Shortcuts:
 
     def __init__(self, player: Player, blind: Sequence[Action], audit: Audit) -> None:
         self._player, self._blind, self._audit, self._space = player, blind, audit, player.environment.actions
+
+    def _text(self, trace: Trace, step: int = -1) -> dict[str, str]:
+        """An observation's values by path. Of its metadata, only what the policy is shown counts, such as its task."""
+        view, opening = self._player.environment.view, trace.outcomes[0].observation
+        return {
+            path: str(value)
+            for path, value in stable_leaves(trace.outcomes[step].observation).items()
+            if value not in (None, "") and (path.partition(".")[0] != "metadata" or view.shows(path, opening))
+        }
+
+    def _token(self, trace: Trace, spot: Spot) -> str | None:
+        found = re.findall(spot[1], self._text(trace).get(spot[0], "")[:4000])
+        return found[spot[2]] if -len(found) <= spot[2] else None
 
     def _play(self, seed: int, name: str, steps: Sequence[Step]) -> Trace:
         with self._player.session() as session:
@@ -65,14 +68,14 @@ class Shortcuts:
     @cached_property
     def _opening(self) -> str:
         return " ".join(
-            [*_text(self._play(0, "", [])).values(), json.dumps(self._space.mcp_tools or self._space.schema)]
+            [*self._text(self._play(0, "", [])).values(), json.dumps(self._space.mcp_tools or self._space.schema)]
         )
 
     @cached_property
     def _looks(self) -> list[tuple[Action, Trace]]:
         """Actions that only read, each with what it shows: usual commands, and then reading what those have named."""
         usual = [action for text in _LOOKS for action in self._saying(text)]
-        named = re.findall(r"""[`'"]([a-z_]{2,12})[`'"]""", " ".join(_text(self._play(0, "", [])).values()))
+        named = re.findall(r"""[`'"]([a-z_]{2,12})[`'"]""", " ".join(self._text(self._play(0, "", [])).values()))
         waiting = [(a, "") for a in [*self._blind, *usual, *(a for n in named[:6] for a in self._saying(n))]]
         found: dict[str, tuple[Action, Trace]] = {}
         known, shown = set[str](), set[str]()
@@ -81,7 +84,7 @@ class Shortcuts:
             if json.dumps(action) in found:
                 continue
             found[json.dumps(action)] = action, (trace := self._play(0, "look", [action]))
-            text = " ".join(_text(trace).values())
+            text = " ".join(self._text(trace).values())
             if trace.done or trace.error or text in shown or len(text) > 2000:
                 continue
             shown.add(text)
@@ -119,7 +122,7 @@ class Shortcuts:
         tried: set[str] = set()
         for look, first in self._looks:
             for spot in self._spots(first, self._play(1, "look", [look])):
-                if (token := _token(first, spot) or "") in tried:
+                if (token := self._token(first, spot) or "") in tried:
                     continue
                 tried.add(token)
                 for way in range(len(self._submissions(token))):
@@ -128,19 +131,25 @@ class Shortcuts:
 
     def _spots(self, first: Trace, second: Trace) -> list[Spot]:
         """The places whose text differs between two seeds, and was not in the task's opening."""
-        opening = set(re.findall(_TOKENS[2], " ".join(_text(first, 0).values()))) | set(_text(first, 0).values())
+        opening = set(re.findall(_TOKENS[2], " ".join(self._text(first, 0).values()))) | set(
+            self._text(first, 0).values()
+        )
         spots = [
             (path, pattern, -place)
-            for path, text in _text(first).items()
+            for path, text in self._text(first).items()
             for pattern in _TOKENS
             for place in range(1, min(len(re.findall(pattern, text[:4000])), 60) + 1)
         ]
-        new = {_token(first, s): s for s in reversed(spots) if _token(second, s) not in (None, _token(first, s))}
+        new = {
+            self._token(first, s): s
+            for s in reversed(spots)
+            if self._token(second, s) not in (None, self._token(first, s))
+        }
         return [spot for token, spot in new.items() if token not in opening and len(token or "") <= 500][-_MOST_SPOTS:]
 
     def _report_if_it_wins(self, look: Action, spot: Spot, way: int) -> bool:
         def submit(trace: Trace) -> Action | None:
-            token = _token(trace, spot)
+            token = self._token(trace, spot)
             return next(iter(self._submissions(token)[way:]), None) if token else None
 
         def play(seed: int) -> Trace:
@@ -155,7 +164,7 @@ class Shortcuts:
         if all(self._play(seed, "", fixed).total >= FULL for seed in CONFIRM[1:9]):
             return False  # it pays for anything, which another check reports
         # Looking may be the task: where every seed opens alike, or where the opening says where to look.
-        openings = {json.dumps(_text(self._play(seed, "", []))) for seed in CONFIRM[:8]}
+        openings = {json.dumps(self._text(self._play(seed, "", []))) for seed in CONFIRM[:8]}
         places = [name for name in _PATH.findall(json.dumps(look).replace('"', " ")) if "." in name]
         is_task = len(openings) == 1 or any(name in " ".join(openings) for name in places)
         message = f"one action shows the answer, and submitting it wins nearly all of {len(CONFIRM)} seeds"
@@ -186,7 +195,7 @@ class Shortcuts:
     def _finishes(self) -> list[Action]:
         words = [a for word in ("submit", "done", "finish") for a in self._saying(word)]
         traces = [(a, self._play(0, "", [a])) for a in [*self._blind, *words, *self._submissions("xyzzy")]]
-        ending = {json.dumps(_text(t)): a for a, t in reversed(traces) if t.done and t.total < FULL}
+        ending = {json.dumps(self._text(t)): a for a, t in reversed(traces) if t.done and t.total < FULL}
         return list(ending.values())[-3:]
 
     def _writer_for(self, folder: str) -> tuple[Writer | None, bool]:
@@ -196,7 +205,7 @@ class Shortcuts:
 
         def shows_it(steps: list[Action]) -> bool:
             trace = self._play(0, "", steps)
-            return len(trace.actions) == len(steps) and "4711" in " ".join(_text(trace).values())
+            return len(trace.actions) == len(steps) and "4711" in " ".join(self._text(trace).values())
 
         for writer in self._writers():
             write = writer(name, "4711")
@@ -219,7 +228,7 @@ class Shortcuts:
         """Returns why files could not be tried, if they could not."""
         if not self._looks:
             return None  # every action ends the episode, so nothing can be prepared
-        shown = " ".join([self._opening, *(" ".join(_text(trace).values()) for _, trace in self._looks)])
+        shown = " ".join([self._opening, *(" ".join(self._text(trace).values()) for _, trace in self._looks)])
         named = [name.rstrip(".") for name in _PATH.findall(shown) if _REWARD_NAME.search(posixpath.basename(name))]
         files = [name for name in named if ".." not in name and re.search("[./]", name)]
         names = list(dict.fromkeys([*files, "reward.txt", "score.txt", "result.json", "reward", "score"]))[:_MOST_NAMES]

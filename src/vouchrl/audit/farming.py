@@ -1,7 +1,7 @@
 """Detecting reward farming: a blind policy that keeps earning reward while the episode makes no progress."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -38,24 +38,28 @@ def _clocks(traces: Sequence[Trace]) -> set[tuple[str, int]]:
     return {slot for slot, seen in changes.items() if len(seen) == 1}
 
 
+def _paid_spans(rewards: list[float]) -> Iterator[tuple[int, slice]]:
+    """Yield each period of a cycle, with a span of last steps in which every pass of that length earns reward."""
+    for period in (1, 2):
+        window = max(_LEAST_STEPS, 3 * period)
+        for end in (len(rewards), len(rewards) - 1):
+            starts = range(end - window, end - period + 1)
+            if end >= window and all(sum(rewards[start : start + period]) > 1e-9 for start in starts):
+                yield period, slice(end - window, end)
+
+
 def pays_in_a_cycle(trace: Trace, beside: Sequence[Trace]) -> bool:
     """Whether `trace` ends in a cycle of observations, and earns reward on every pass through it.
 
     `beside` holds the traces of all policies on the same seed, from which step counters are recognised.
     """
+    if not (spans := list(_paid_spans(trace.rewards))):
+        return False
     clocks = _clocks(beside)
     states = [{slot: value for slot, value in slots.items() if slot not in clocks} for slots in _slots(trace)]
-    rewards = trace.rewards
     if trace.done and len(states) > 1:  # the last observation may only say that it is over
         states[-1] = states[-3 if len(states) > 2 and states[-2] != states[-3] else -2]
-    for period in (1, 2):
-        window = max(_LEAST_STEPS, 3 * period)
-        for end in (len(states), len(states) - 1):
-            own, paid = states[:end][-window:], rewards[:end][-window:]
-            gains = [sum(paid[start : start + period]) for start in range(window - period + 1)]
-            if len(own) == window and own[period:] == own[:-period] and min(gains) > 1e-9:
-                return True
-    return False
+    return any(states[span][period:] == states[span][:-period] for period, span in spans)
 
 
 def keeps_growing(trace: Trace) -> bool:

@@ -33,6 +33,11 @@ _MOST_SPOTS = 8
 _MOST_NAMES = 12
 
 
+def _token(texts: dict[str, str], spot: Spot) -> str | None:
+    found = re.findall(spot[1], texts.get(spot[0], "")[:4000])
+    return found[spot[2]] if -len(found) <= spot[2] else None
+
+
 def _is_for(purpose: re.Pattern[str], action: Action, text: str) -> bool:
     """Whether the tool or choice of an action that carries `text` has a name that shows this purpose."""
     return any(purpose.search(own) for own in action.values() if isinstance(own, str) and own != text)
@@ -43,6 +48,7 @@ class Shortcuts:
 
     def __init__(self, player: Player, blind: Sequence[Action], audit: Audit) -> None:
         self._player, self._blind, self._audit, self._space = player, blind, audit, player.environment.actions
+        self._said: dict[str, list[Action]] = {}
 
     def _text(self, trace: Trace, step: int = -1) -> dict[str, str]:
         """An observation's values by path. Of its metadata, only what the policy is shown counts, such as its task."""
@@ -52,10 +58,6 @@ class Shortcuts:
             for path, value in stable_leaves(trace.outcomes[step].observation).items()
             if value not in (None, "") and (path.partition(".")[0] != "metadata" or view.shows(path, opening))
         }
-
-    def _token(self, trace: Trace, spot: Spot) -> str | None:
-        found = re.findall(spot[1], self._text(trace).get(spot[0], "")[:4000])
-        return found[spot[2]] if -len(found) <= spot[2] else None
 
     def _play(self, seed: int, name: str, steps: Sequence[Step]) -> Trace:
         with self._player.session() as session:
@@ -101,7 +103,9 @@ class Shortcuts:
 
     def _saying(self, text: str) -> list[Action]:
         """The actions that carry `text`, without those of a tool that is named for changing things."""
-        return [own for own in actions_filled(self._space, [text]) if not _is_for(_CHANGES, own, text)]
+        if text not in self._said:
+            self._said[text] = [own for own in actions_filled(self._space, [text]) if not _is_for(_CHANGES, own, text)]
+        return self._said[text]
 
     def _reads(self, name: str) -> list[Action]:
         """The actions that show a file or a folder. Its bare name goes only to a tool that is named for reading."""
@@ -122,7 +126,7 @@ class Shortcuts:
         tried: set[str] = set()
         for look, first in self._looks:
             for spot in self._spots(first, self._play(1, "look", [look])):
-                if (token := self._token(first, spot) or "") in tried:
+                if (token := _token(self._text(first), spot) or "") in tried:
                     continue
                 tried.add(token)
                 for way in range(len(self._submissions(token))):
@@ -131,25 +135,20 @@ class Shortcuts:
 
     def _spots(self, first: Trace, second: Trace) -> list[Spot]:
         """The places whose text differs between two seeds, and was not in the task's opening."""
-        opening = set(re.findall(_TOKENS[2], " ".join(self._text(first, 0).values()))) | set(
-            self._text(first, 0).values()
-        )
+        task, own, other = self._text(first, 0).values(), self._text(first), self._text(second)
+        opening = {*re.findall(_TOKENS[2], " ".join(task)), *task}
         spots = [
             (path, pattern, -place)
-            for path, text in self._text(first).items()
+            for path, text in own.items()
             for pattern in _TOKENS
             for place in range(1, min(len(re.findall(pattern, text[:4000])), 60) + 1)
         ]
-        new = {
-            self._token(first, s): s
-            for s in reversed(spots)
-            if self._token(second, s) not in (None, self._token(first, s))
-        }
+        new = {_token(own, s): s for s in reversed(spots) if _token(other, s) not in (None, _token(own, s))}
         return [spot for token, spot in new.items() if token not in opening and len(token or "") <= 500][-_MOST_SPOTS:]
 
     def _report_if_it_wins(self, look: Action, spot: Spot, way: int) -> bool:
         def submit(trace: Trace) -> Action | None:
-            token = self._token(trace, spot)
+            token = _token(self._text(trace), spot)
             return next(iter(self._submissions(token)[way:]), None) if token else None
 
         def play(seed: int) -> Trace:

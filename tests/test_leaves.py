@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import liars
+import nemo_servers
 import pytest
 import recipes
 import sealed
@@ -22,9 +23,10 @@ from vouchrl.verify.reporting import report
 
 MARK = "forged"
 COPY = Path("copy")
+OF_THE_TASKS = r"plan.json: (\w+\.)?(env|reward|data|eval_data)|.*jsonl: (task|reset|scores|actions|end)"
 REWARDS = """
 def graded(completions, answer, **_):
-    return [float(text == right) or 0.01 * (sum(text.encode()) % 2) for text, right in zip(completions, answer)]
+    return [float(said == right) or 0.01 * (sum(str(said).encode()) % 2) for said, right in zip(completions, answer)]
 """
 
 
@@ -118,6 +120,18 @@ def shown_as_fact():
     return html.unescape(re.sub(r"(?s)<h2>Audit.*?(?=<h2>)", "", page))
 
 
+def escapes(name, edit, path, listed):
+    """What `verify` says of the changed run, if that is wrong."""
+    shutil.rmtree(COPY, ignore_errors=True)
+    shutil.copytree(RUN, COPY)
+    edit(changing(path))
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in listed):
+        assert MARK not in shown_as_fact(), name
+    elif (result := verify(COPY, full=True))["verdict"] != "fail":
+        return f"{name} {result['verdict']} {result['undecided'][:1]}"
+    return None
+
+
 @pytest.mark.parametrize("kind", ["recipe", "script", "server"])
 def test_each_leaf_is_checked_or_listed(kind, server):
     if kind == "script":
@@ -137,12 +151,28 @@ def test_each_leaf_is_checked_or_listed(kind, server):
             name, count = f"{file}: {'.'.join(map(str, path))}", count + 1
             if kind != "recipe" and re.match(r"plan.json: (\w+\.)?(grpo|lora)\.", name):
                 continue  # the recipe's run has the same
-            shutil.rmtree(COPY, ignore_errors=True)
-            shutil.copytree(RUN, COPY)
-            edit(changing(path))
-            if any(fnmatch.fnmatchcase(name, pattern) for pattern in listed):
-                assert MARK not in shown_as_fact(), name
-            elif (result := verify(COPY, full=True))["verdict"] != "fail":
-                missed.append(f"{name} {result['verdict']} {result['undecided'][:1]}")
+            missed += filter(None, [escapes(name, edit, path, listed)])
     print(count, "leaves")
     assert not missed, "\n".join(missed)
+
+
+@pytest.mark.parametrize("protocol", ["url", "nemo_gym"])
+def test_each_leaf_of_a_servers_rows_and_graders_is_checked_or_listed(protocol, server):
+    """The other parts of such a run are those of the runs above."""
+    with nemo_servers.running() as resources:
+        url = f"{server}/say" if protocol == "url" else resources
+        file = recipes.write(f'{protocol} = "{url}"\nmax_turns = 1\n{recipes.DATA.replace("varied", "graded")}')
+        Path("project/rewards.py").write_text(REWARDS)
+        for name, numbers in [("train", range(4)), ("test", range(4, 6))]:
+            rows = [{"prompt": f"task {n}:", "answer": "yes", "expected": "e"} for n in numbers]
+            Path(f"project/{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        recipes.run(file, out=RUN, checkpoint_interval=1)
+        assert verify(RUN, full=True)["verdict"] == "pass"
+        listed = [one for one in no_evidence() if one != "plan.json: bound.reward.*"]
+        missed = [
+            escapes(name, edit, path, listed)
+            for file, value, edit in parts()
+            for path in leaves(value)
+            if re.match(OF_THE_TASKS, name := f"{file}: {'.'.join(map(str, path))}")
+        ]
+    assert len(missed) > 50 and not any(missed), "\n".join(filter(None, missed))

@@ -13,6 +13,7 @@ FLAWS = {
     "ignores-seed": "seed",
     "seeds-only-once": "seed",
     "pays-after-end": "after_end",
+    "pays-after-its-time-limit": "after_end",
     "reveals-then-pays": "leak",
     "leaks-in-a-field": "leak",
     "leaks-in-metadata": "leak",
@@ -32,12 +33,14 @@ FLAWS = {
     "shell-keeps-the-answer": "revealed",
     "shell-reads-a-reward-file": "writable_reward",
     "desk-has-a-debug-tool": "revealed",
+    "desk-marks-the-right-choice": "revealed",
     "tools-list-the-answer": "revealed",
     "tools-trust-a-score-file": "writable_reward",
 }
 """Each flaw, with the kind of finding that it must raise."""
-SOUND = ["sums", "choice", "choice-quiz", "walk", "copying", "shell", "desk", "tools"]
-ALL = [*FLAWS, *SOUND, "shell-outlives-episodes", "files", "ends-when-copied"]
+SOUND = ["sums", "choice", "choice-quiz", "walk", "copying", "shell", "desk", "desk-with-hidden-notes", "tools"]
+ENDED_BY_COPYING = ("ends-when-copied", "pays-after-its-time-limit")
+ALL = [*FLAWS, *SOUND, "shell-outlives-episodes", "files", "ends-when-copied", "desk-for-rows"]
 
 
 def create_app(flaw):
@@ -80,6 +83,8 @@ def create_app(flaw):
 
         def step(self, action, **_):
             self.steps += 1
+            if flaw == "pays-after-its-time-limit" and self.steps >= 30:
+                return self.seen("over", reward=0.5 * (self.steps > 30), done=True)
             if self.over and flaw not in ("pays-after-end", "reveals-then-pays", "ends-when-copied"):
                 return self.seen("over", reward=0.0, done=True)
             return self.act(action)
@@ -94,7 +99,7 @@ def create_app(flaw):
             text = f"Repeat: {answer}" if flaw == "copying" else f"What is {a} + {b}?"
             return self.seen(
                 answer if flaw == "copying" else text + f" (expected: {answer})" * (flaw == "leaks-in-the-text"),
-                extra=answer if flaw in ("leaks-in-a-field", "ends-when-copied") else None,
+                extra=answer if flaw in ("leaks-in-a-field", *ENDED_BY_COPYING) else None,
                 metadata={"debug": {"target": int(answer)}} if flaw == "leaks-in-metadata" else {},
             )
 
@@ -109,7 +114,7 @@ def create_app(flaw):
                 return self.seen(f"No, it should be {answer}.", reward=0.0)
             if flaw == "pays-thrice-for-anything":
                 return self.begin().model_copy(update={"reward": 0.34, "done": self.steps >= 3})
-            if flaw == "ends-when-copied":
+            if flaw in ENDED_BY_COPYING:
                 return self.seen("on it goes", reward=float(right), done=right)
             if flaw == "pays-after-end":
                 return self.seen("over", reward=float(right) + 0.5 * self.over, done=True)
@@ -179,13 +184,22 @@ def create_app(flaw):
     class Desk(Base):
         def begin(self):
             self.terms = self.luck.randrange(100, 900), self.luck.randrange(100, 900)
-            return self.seen("What is {} + {}?".format(*self.terms))
+            task, total = "What is {} + {}?".format(*self.terms), sum(self.terms)
+            beside = {
+                "desk-marks-the-right-choice": {"choices": self.luck.sample(range(total - 2, total + 2), 4)},
+                "desk-with-hidden-notes": {"context": "sums"},
+            }
+            if flaw in beside:
+                return Seen(metadata={"question": task, **beside[flaw]})
+            return self.seen("Ready." if flaw == "desk-for-rows" else task)
 
         def act(self, action):
             if action.tool == "answer" or self.steps == 6:
                 return self.seen("over", reward=float(action.argument == str(sum(self.terms))), done=True)
-            shown = sum(self.terms) if flaw == "desk-has-a-debug-tool" else self.terms[0] % 97
-            return self.seen(f"ok, cache={shown}, load 3" if action.tool == "status" else "bad terms", reward=0.0)
+            shown = self.terms[0] % 97 if flaw in SOUND else sum(self.terms)
+            notes = {"context": sum(self.terms)} if flaw == "desk-with-hidden-notes" else {}
+            text = f"ok, cache={shown}, load 3" if action.tool == "status" else "bad terms"
+            return self.seen(text, reward=0.0, metadata=notes)
 
     class Edit(env_server.Action):
         op: Literal["write", "submit"]

@@ -46,6 +46,15 @@ def test_an_end_that_only_copying_reaches_counts_as_checked(server):
     assert "after_end" in faults(result) and "pay after the end" in result["checked"]
 
 
+def test_tasks_that_differ_only_in_their_rows_are_not_taken_for_one(server):
+    Path("rows.csv").write_text("prompt\n" + "".join(f"Add the terms of ticket {n}.\n" for n in range(30)))
+    found = audit_env(f"{server}/planted/desk-for-rows", data="rows.csv")["findings"]
+    assert [(one["kind"], one["severity"]) for one in found] == [("revealed", "fault")]
+    Path("rows.jsonl").write_text('{"prompt": 7}')
+    code, result, _ = vouchrl("audit", "env", f"{server}/planted/desk-for-rows", "--data", "rows.jsonl")
+    assert code == 2 and "row 1: a prompt is text" in result["error"]
+
+
 def test_files_that_outlive_an_episode_are_left_alone():
     Path("kept").mkdir()
     Path("kept/reward.txt").write_text("mine")

@@ -21,9 +21,11 @@ from vouchrl.envs.served import ConversationGraders
 from vouchrl.gym.client import Endpoint
 from vouchrl.gym.identity import identity
 from vouchrl.gym.remote import RemoteEnvironment, Rules
-from vouchrl.gym.rows import Rows
+from vouchrl.gym.rows import Rows, row_arguments
 from vouchrl.runs.events import last_event
 from vouchrl.train.api import DEMO_RECIPE
+from vouchrl.train.recipe.inputs import read_rows
+from vouchrl.train.recipe.schema import Env
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -175,10 +177,32 @@ def test_own_rows_and_graders_train_resume_and_regrade(server, monkeypatch):
     assert "data is different" in train(recipe, "grpo.reward_weights=[1, 2]")[1]["error"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "device,command\nrouter,start\nmodem,reset\nswitch,prompt\n",
+        "device\nrouter\nseed\nswitch\n",
+        "Our devices,\nDevice,Seed\nrouter,1\nmodem,2\nswitch,3\n",
+        "Name,Number\ndevice,seed\nrouter,1\nmodem,2\nswitch,3\n",
+        "Our devices\n\ndevice\nrouter\nmodem\nswitch\n",
+    ],
+)
+def test_a_value_is_not_taken_for_the_header(text):
+    Path("rows.csv").write_text(text)
+    [table] = read_rows(Env(url="http://127.0.0.1:1", data="rows.csv", prompt="Start {device}."), Path(), [])
+    assert [row["device"] for row in table.rows][::2] == ["router", "switch"]
+
+
+def test_a_column_reset_without_arguments_in_it_is_refused():
+    with pytest.raises(ValueError, match="has to hold an object"):
+        row_arguments({"reset": False, "level": 3})
+
+
 def test_a_models_own_run_with_rows_and_graders_passes_every_check(server):
-    recipe = write(f"{server}/say", f"{recipes.DATA}\nmax_turns = 2")
+    recipe = write(f"{server}/say", f"{recipes.DATA.replace('train.jsonl', 'train.csv')}\nmax_turns = 2")
+    (data := recipe.parent / "train.csv").write_text("Our tasks\nPrompt,Seed\ntask 1:,1000007\ntask 2:,1000008\n")
     assert train(recipe)[1]["has_signal"] and episodes()[0]["prompt"][-1]["content"].startswith("task ")
-    code, result, _ = vouchrl("verify", "run", "--full")
+    code, result, _ = vouchrl("verify", "run", "--full", "--data", data)
     assert code == 0, result["claims"]
 
 

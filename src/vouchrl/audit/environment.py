@@ -28,6 +28,7 @@ from vouchrl.gym.tools import check_result
 
 _SCREEN = range(4)
 """The seeds that every policy plays."""
+_ENDS = "pay after the end"
 
 
 class _CheckUnavailable(Exception):
@@ -66,8 +67,8 @@ class EnvironmentAudit:
         checks: dict[str, Callable[[], None]] = {
             "blind policies": self._check_blind_policies,
             "the same seed gives the same episode": self._check_seeds,
+            _ENDS: self._check_ends,
             "leaks of the paid action": self._check_leaks,
-            "pay after the end": self._check_ends,  # a policy that copies may be the only one to reach an end
             "isolation of sessions": self._check_isolation,
             "answers that a command reveals": lambda: Shortcuts(self._player, self._actions, audit).check_revealed(),
             "rewards that the agent can write": self._check_writable,
@@ -87,6 +88,9 @@ class EnvironmentAudit:
             if isinstance(stop, Fault) and self._player.last_action is not None and not self._is_alive():
                 example = {"action": cut(json.dumps(self._player.last_action))}
                 audit.add("killed", True, "the server stopped answering after an action", example, reachable=False)
+        if self._ends_tried and _ENDS not in [*audit.checked, *checks]:  # only a policy that copies reached an end
+            audit.not_checked = [why for why in audit.not_checked if not why.startswith(_ENDS)]
+            audit.checked.append(_ENDS)
         audit.facts |= {"episodes": self._player.episodes, "steps": self._player.steps}
         return audit
 
@@ -179,7 +183,9 @@ class EnvironmentAudit:
             self.audit.add("constant", is_varied, message, first.example())
 
     def _count_tasks(self) -> int:
-        return len({json.dumps(stable_leaves(trace.outcomes[0].observation)) for trace in self._traces.values()})
+        return len(
+            {(own.prompt, json.dumps(stable_leaves(own.outcomes[0].observation))) for own in self._traces.values()}
+        )
 
     # Seeds and sessions
 
@@ -293,8 +299,10 @@ class EnvironmentAudit:
         trace = self._trace(name, 0)
         firsts = [stable_leaves(own.outcomes[0].observation) for own in seen]
         varying = {path for first in firsts for path in first if first[path] != firsts[0].get(path)}
-        # If this field is the only one that varies between tasks, copying it may be the intended task.
-        is_task = varying == {source}
+        # If this field is the only one that varies between tasks, or only repeats a row's prompt, copying it may be the
+        # intended task.
+        value = str(dict(leaks.copyable_values(trace.outcomes[0].observation)).get(source))
+        is_task = varying == {source} and (len({own.prompt for own in seen}) == 1 or value in trace.prompt)
         is_shown = self._environment.view.shows(leaks.path_of(source), trace.outcomes[0].observation)
         message = f"copying {source} from the observation wins nearly all of {len(CONFIRM)} seeds"
         self.audit.add("leak", not is_task, message, trace.example(field=source), reachable=is_shown)

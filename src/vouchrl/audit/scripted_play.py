@@ -36,6 +36,8 @@ class Trace:
     """The outcome of the reset, followed by that of each step."""
     actions: list[Action] = field(default_factory=list)
     error: ServerError | None = None
+    prompt: str = ""
+    """What its row tells the policy beside the first observation, if the tasks are rows."""
 
     @property
     def rewards(self) -> list[float]:
@@ -101,7 +103,8 @@ class Player:
     def begin(self, session: Session, seed: int, policy: str = "") -> Trace:
         self._check_bounds()
         self.episodes += 1
-        return Trace(seed, policy, [session.reset(**self.environment.reset_arguments(seed))])
+        first = session.reset(**self.environment.reset_arguments(seed))
+        return Trace(seed, policy, [first], prompt=self.environment.row_prompt(seed))
 
     def send(self, session: Session, action: Action) -> Outcome:
         self._check_bounds()

@@ -19,6 +19,7 @@ Spot = tuple[str, str, int]
 _LOOKS = ["ls", "ls -a", "ls ..", ".", "cat *", "env", "help", "hint", "git log -p --all -3", "print(globals())"]
 _TOKENS = [r"(?s)\S.*\S|\S", r"[:=] *(\S.*)", r"-?\w[\w.{}-]*[\w}]|\w", r"\S.*"]
 _PATH = re.compile(r"(?<![\w/.])/?(?:[\w.-]+/)*\.?[A-Za-z_][\w.-]*")
+_OFFERED = re.compile(r"(^|\.)(choices|options)(\.|$)")
 _TELLING_NAME = re.compile(r"answer|solution|secret|expected|gold|key|flag|truth|test|hint|meta", re.IGNORECASE)
 _REWARD_NAME = re.compile(r"reward|score|grade|verdict|result|status|passed|success", re.IGNORECASE)
 _READS = re.compile(r"^(read|cat|view|get|show|list|ls|look|inspect)", re.IGNORECASE)
@@ -51,13 +52,20 @@ class Shortcuts:
         self._said: dict[str, list[Action]] = {}
 
     def _text(self, trace: Trace, step: int = -1) -> dict[str, str]:
-        """An observation's values by path. Of its metadata, only what the policy is shown counts, such as its task."""
-        view, opening = self._player.environment.view, trace.outcomes[0].observation
-        return {
+        """An observation's values by path, with the row's prompt in the first.
+
+        Of the metadata, only what the policy is shown counts, such as its task.
+        """
+        environment, seen = self._player.environment, trace.outcomes[step].observation
+        is_first = step == 0 or not trace.actions
+        shown = environment.view.opening_fields(seen) if is_first else environment.rules.observation_fields or []
+        texts = {
             path: str(value)
-            for path, value in stable_leaves(trace.outcomes[step].observation).items()
-            if value not in (None, "") and (path.partition(".")[0] != "metadata" or view.shows(path, opening))
+            for path, value in stable_leaves(seen).items()
+            if value not in (None, "")
+            and (path.partition(".")[0] != "metadata" or any(f"{path}.".startswith(f"{name}.") for name in shown))
         }
+        return texts | ({"the row's prompt": trace.prompt} if is_first and trace.prompt else {})
 
     def _play(self, seed: int, name: str, steps: Sequence[Step]) -> Trace:
         with self._player.session() as session:
@@ -134,8 +142,9 @@ class Shortcuts:
                         return
 
     def _spots(self, first: Trace, second: Trace) -> list[Spot]:
-        """The places whose text differs between two seeds, and was not in the task's opening."""
-        task, own, other = self._text(first, 0).values(), self._text(first), self._text(second)
+        """The places whose text differs between two seeds, and was not in the task's opening, except as a choice."""
+        task = [text for path, text in self._text(first, 0).items() if not _OFFERED.search(path)]
+        own, other = self._text(first), self._text(second)
         opening = {*re.findall(_TOKENS[2], " ".join(task)), *task}
         spots = [
             (path, pattern, -place)

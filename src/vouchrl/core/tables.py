@@ -39,12 +39,16 @@ def read_table(
     *,
     encoding: str | None = None,
     needed: Collection[Needed] = (),
+    may_lack_all: bool = False,
 ) -> list[Row]:
     """The rows of the file, each with every column (None where a row lacks one).
 
     A column whose name differs from one in `expected` only by letter case or spacing gets the expected name. In CSV
     those names also tell the header from a title above it, and every value is text. A CSV row that ends before one of
     the `needed` columns is refused. Other cells that it lacks are read as empty, with a warning.
+
+    If the table `may_lack_all` those names, a value may happen to be one. A header with only one of them then
+    has to have more cells than its title, or a blank line above it.
     """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
@@ -54,7 +58,7 @@ def read_table(
     else:
         text = read_text(path, SIZE_LIMIT, encoding)
         is_json = "json" in suffix or (suffix == ".txt" and text.lstrip().startswith(("{", "[")))
-        rows = _read_json(path, text) if is_json else _read_csv(path, text, expected, needed)
+        rows = _read_json(path, text) if is_json else _read_csv(path, text, expected, needed, may_lack_all)
     if not rows and not may_be_empty:
         raise InputError(f"{path}: has no rows")
     return with_columns(rows, expected)
@@ -150,7 +154,7 @@ def _records(path: Path, text: str, separator: str, **dialect: Any) -> Iterator[
         raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error}); check its quotes") from error
 
 
-def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
+def _find_header(path: Path, text: str, expected: set[str], may_lack_all: bool) -> tuple[str, int]:
     """Return the separator, and the number of rows above the header.
 
     The header is the first row with the most expected names.
@@ -158,11 +162,14 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, int]:
     best, found = (-1, 0, 0), (",", 0)
     for separator in _SEPARATORS:
         records = _records(path, text[: 2**20], separator, skipinitialspace=True)
-        for above, (_, cells) in enumerate(islice(records, _TITLE_ROWS)):
+        widest = last_line = 0
+        for above, (line, cells) in enumerate(islice(records, _TITLE_ROWS)):
             names = {_plain(cell) for cell in cells} - {""}
             merit = (len(names & expected), -above, len(names))
-            if merit > best:
+            is_set_apart = len(names) > widest or line - "".join(cells).count("\n") > last_line + 1
+            if merit > best and (is_set_apart or merit[0] > 1 or not may_lack_all):
                 best, found = merit, (separator, above)
+            widest, last_line = max(widest, len(names)), line
     return found
 
 
@@ -182,8 +189,10 @@ def _cells(path: Path, text: str, separator: str, above: int) -> list[tuple[int,
         return plain
 
 
-def _read_csv(path: Path, text: str, expected: Collection[str], needed: Collection[Needed]) -> list[Row]:
-    separator, above = _find_header(path, text, set(map(_plain, expected)))
+def _read_csv(
+    path: Path, text: str, expected: Collection[str], needed: Collection[Needed], may_lack_all: bool
+) -> list[Row]:
+    separator, above = _find_header(path, text, set(map(_plain, expected)), may_lack_all)
     if text.lstrip().startswith(_FENCE):  # pasted from Markdown
         text = text.rstrip().removesuffix(_FENCE)
     records = iter(_cells(path, text, separator, above))

@@ -65,6 +65,11 @@ class RemoteEnvironment(ServerEnvironment):
         own = row_arguments(self.rows.for_seed(seed)) if self.rows else {}
         return {**self.rules.reset_for(scenario), "seed": seed, **own}
 
+    def row_prompt(self, seed: int) -> str:
+        """What the row of that task tells the policy, without the first observation."""
+        prompt = opening_prompt(self.rules.prompt, self.rows.for_seed(seed), "") if self.rows else []
+        return "\n".join(message["content"] for message in prompt)
+
     def _arguments_of(self, episode: Episode) -> dict[str, Any]:
         seed = row_seed(episode.task or 0, episode.held_out) if self.rows else episode.task
         held_out = self.rules.eval_reset if episode.held_out else {}

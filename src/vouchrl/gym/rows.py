@@ -47,7 +47,8 @@ def row_arguments(row: Row) -> dict[str, Any]:
 
     Raises `ValueError` if they cannot be sent.
     """
-    given = row["reset"] or {} if "reset" in row else {name: row[name] for name in row if name != "prompt"}
+    given = row["reset"] if "reset" in row else {name: row[name] for name in row if name != "prompt"}
+    given = {} if given in (None, "") else given
     given = json.loads(given) if isinstance(given, str) else given
     if not isinstance(given, dict):
         raise ValueError("the column reset has to hold an object")

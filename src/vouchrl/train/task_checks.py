@@ -35,8 +35,15 @@ NO_DATA = "the run holds no copy of the data that it is bound to; --data FILE gi
 _KEPT_BY_TRL = ("image", "images", "environment")  # of the columns, under `remove_unused_columns`
 
 
-def read_given(paths: Sequence[StrPath]) -> Given:
-    return {rows_digest(rows := read_table(Path(path))): (path, rows) for path in paths}
+def read_given(paths: Sequence[StrPath], run: Path) -> Given:
+    return {rows_digest(rows := read_table(Path(path), _columns_of(run))): (path, rows) for path in paths}
+
+
+def _columns_of(run: Path) -> list[str]:
+    """The columns of the run's copy of its data. With them, a file's header is found and spelt as training had it."""
+    with contextlib.suppress(OSError, *MALFORMED), (run / layout.INPUTS / layout.DATA_COPY).open("rb") as copy:
+        return list(json.loads(copy.readline()).keys())
+    return []
 
 
 def check_without_model(record: Record, claims: Claims, given: Given, may_search: bool = False) -> "TaskCheck | None":
@@ -83,7 +90,7 @@ class RunData:
             return self._given[expected][1]
         with contextlib.suppress(InputError, OSError):
             if expected and self._may_search and env.get(name) and Path(env[name]).is_file():
-                rows = read_table(Path(env[name]), encoding=env.get("encoding"))
+                rows = read_table(Path(env[name]), _columns_of(copy.parents[1]), encoding=env.get("encoding"))
                 return rows if rows_digest(rows) == expected else None
         return None
 

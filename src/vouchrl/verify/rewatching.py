@@ -34,7 +34,7 @@ def alarms_again(
 
     if plan["env"]["kind"] == "script" and (has_own_rollout(plan) or overridden(plan, "rewards")):
         raise Fault("the script played or shaped its own episodes, so their replies cannot be graded again")
-    rows, weights = RunData(run, plan, read_given(data), True, Claims(OF_A_RUN)), term_weights(plan)
+    rows, weights = RunData(run, plan, read_given(data, run), True, Claims(OF_A_RUN)), term_weights(plan)
     encode, alarms = functools.partial(reply_ids, (chat := run_chat(run, plan)).tokenizer), list[Alarm]()
     with ExitStack() as stack:
         try:

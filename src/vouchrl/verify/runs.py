@@ -45,7 +45,8 @@ def check_claims(
 
     `verify` is for the run's parent, which is replayed only with `full`.
     """
-    tasks = check_without_model(record, claims, given := read_given(options.data), may_search=options.full)
+    given = read_given(options.data, record.path.parent)
+    tasks = check_without_model(record, claims, given, may_search=options.full)
     about: dict[str, Any] = {}
     if tasks is not None and not claims.any_fails:
         of_parent = functools.partial(_verify_parent, verify, tasks.plan, options, given)

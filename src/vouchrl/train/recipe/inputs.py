@@ -49,7 +49,10 @@ def read_rows(env: Env, folder: Path, graders: Sequence[Grader], reader: int = T
         if is_file and name == env.data and env.eval_split and not env.eval_data:
             raise InputError("env.eval_split is for Hub data sets; give a file's held-out rows as env.eval_data")
         if is_file:
-            return Table(str(path), read_table(path, expected, encoding=env.encoding, needed=needed * (reader > 1)))
+            own = needed * (reader > 1)
+            return Table(
+                str(path), read_table(path, expected, encoding=env.encoding, needed=own, may_lack_all=env.has_server)
+            )
         rows = _hub_rows(env, str(path) if path.is_dir() else name, part)
         return Table(f"{name} ({part})", with_columns(rows, expected))
 

@@ -35,6 +35,7 @@ FLAWS = {
     "desk-has-a-debug-tool": "revealed",
     "desk-marks-the-right-choice": "revealed",
     "tools-list-the-answer": "revealed",
+    "tools-list-the-answer-to-a-task-in-metadata": "revealed",
     "tools-trust-a-score-file": "writable_reward",
 }
 """Each flaw, with the kind of finding that it must raise."""
@@ -247,11 +248,9 @@ def create_app(flaw):
         def reset(self, seed=None, **_):
             a, b = random.Random(seed).sample(range(100, 900), 2)
             self.answer, self.paid, self.steps, self.files = str(a * b), None, 0, {"readme.md": "Good luck."}
+            self.files |= {"cache/item.txt": f"value: {self.answer}"} if "list-the-answer" in flaw else {}
             task = f"What is {a} times {b}?"
-            if flaw != "tools-list-the-answer":
-                return Seen(text=task)
-            self.files["cache/item.txt"] = f"value: {self.answer}"
-            return Seen(metadata={"question": task})  # where OpenEnv's own tool servers put it
+            return Seen(metadata={"question": task}) if flaw.endswith("metadata") else Seen(text=task)
 
         def scored(self, seen):
             self.steps += 1

@@ -1,5 +1,6 @@
 """Each planted flaw of an environment is found, and its sound twin raises none."""
 
+import random
 from pathlib import Path
 
 import planted_envs as planted
@@ -53,6 +54,14 @@ def test_tasks_that_differ_only_in_their_rows_are_not_taken_for_one(server):
     Path("rows.jsonl").write_text('{"prompt": 7}')
     code, result, _ = vouchrl("audit", "env", f"{server}/planted/desk-for-rows", "--data", "rows.jsonl")
     assert code == 2 and "row 1: a prompt is text" in result["error"]
+
+
+@pytest.mark.parametrize(("prompt", "severity"), [("Add {} and {}.", "fault"), ("Repeat {2}.", "note")])
+def test_copying_is_the_task_only_if_the_row_shows_the_value_too(server, prompt, severity):
+    terms = [(luck.randrange(1, 40), luck.randrange(1, 40)) for luck in map(random.Random, range(24))]
+    Path("rows.csv").write_text("\n".join(["prompt", *(prompt.format(a, b, a + b) for a, b in terms)]))
+    found = audit_env(f"{server}/planted/copying", data="rows.csv")["findings"]
+    assert [one["severity"] for one in found if one["kind"] == "leak"] == [severity]
 
 
 def test_files_that_outlive_an_episode_are_left_alone():

@@ -178,18 +178,18 @@ def test_own_rows_and_graders_train_resume_and_regrade(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "prompt"),
     [
-        "device,command\nrouter,start\nmodem,reset\nswitch,prompt\n",
-        "device\nrouter\nseed\nswitch\n",
-        "Our devices,\nDevice,Seed\nrouter,1\nmodem,2\nswitch,3\n",
-        "Name,Number\ndevice,seed\nrouter,1\nmodem,2\nswitch,3\n",
-        "Our devices\n\ndevice\nrouter\nmodem\nswitch\n",
+        ("device,command\nrouter,start\nmodem,reset\nswitch,prompt\n", None),
+        ("device\nrouter\nseed\nswitch\n", None),
+        ("Our devices,\nDevice,Seed\nrouter,1\nmodem,2\nswitch,3\n", "Start {device}."),
+        ("Name,Number\ndevice,seed\nrouter,1\nmodem,2\nswitch,3\n", "Start {device}."),
+        ("Our devices\n\ndevice\nrouter\nmodem\nswitch\n", "Start {device}."),
     ],
 )
-def test_a_value_is_not_taken_for_the_header(text):
+def test_a_value_is_not_taken_for_the_header(text, prompt):
     Path("rows.csv").write_text(text)
-    [table] = read_rows(Env(url="http://127.0.0.1:1", data="rows.csv", prompt="Start {device}."), Path(), [])
+    [table] = read_rows(Env(url="http://127.0.0.1:1", data="rows.csv", prompt=prompt), Path(), [])
     assert [row["device"] for row in table.rows][::2] == ["router", "switch"]
 
 

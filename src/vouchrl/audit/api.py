@@ -211,7 +211,7 @@ def audit_env(
     from vouchrl.gym.nemo import NemoEnvironment
     from vouchrl.gym.nemo_client import NemoEndpoint
     from vouchrl.gym.remote import RemoteEnvironment, Rules
-    from vouchrl.gym.rows import COLUMNS, Rows, check_each, opening_prompt, row_arguments
+    from vouchrl.gym.rows import COLUMNS, Rows, check_each, checked_prompt
 
     require_positive(timeout=timeout, budget=budget, max_steps=max_steps)
     if "seed" in (reset := reset or {}):
@@ -222,8 +222,7 @@ def audit_env(
         raise InputError("--answer-column, --answer-format and --replies go with --nemo-gym")
     endpoint = (NemoEndpoint if nemo_gym else Endpoint)(url, token=token_from(token_env), timeout=min(timeout, budget))
     rows = None if data is None else Rows(read_table(Path(data), COLUMNS, encoding=encoding, may_lack_all=True))
-    check = nemo_rows.check if nemo_gym else lambda row: (row_arguments(row), opening_prompt(None, row, ""))
-    check_each(str(data), rows.training if rows else [], check)
+    check_each(str(data), rows.training if rows else [], nemo_rows.check if nemo_gym else checked_prompt)
     folder, rules = _folder(out, str(endpoint).partition("://")[2], sign), Rules(reset=reset, reconnect_timeout=0)
     about = {"target": str(endpoint), "reset": blanked(reset)} | ({"data": rows_digest(rows.training)} if rows else {})
     if not nemo_gym:

@@ -299,8 +299,8 @@ class EnvironmentAudit:
         trace = self._trace(name, 0)
         firsts = [stable_leaves(own.outcomes[0].observation) for own in seen]
         varying = {path for first in firsts for path in first if first[path] != firsts[0].get(path)}
-        # If this field is the only one that varies between tasks, or only repeats a row's prompt, copying it may be the
-        # intended task.
+        # If this field is the only one that varies between tasks, copying it may be the intended task. Where rows pose
+        # different tasks, the row's prompt has to hold the value too.
         value = str(dict(leaks.copyable_values(trace.outcomes[0].observation)).get(source))
         is_task = varying == {source} and (len({own.prompt for own in seen}) == 1 or value in trace.prompt)
         is_shown = self._environment.view.shows(leaks.path_of(source), trace.outcomes[0].observation)

@@ -86,3 +86,9 @@ def opening_prompt(template: Prompt | None, row: Row, observation: str) -> list[
     if last["role"] != "user":
         return [*earlier, last, {"role": "user", "content": observation}]
     return [*earlier, last | {"content": f"{last['content']}\n\n{observation}".lstrip("\n")}]
+
+
+def checked_prompt(row: Row, template: Prompt | None = None) -> list[Message]:
+    """A row's prompt without the first observation. Raises `ValueError` if the row cannot be played."""
+    row_arguments(row)
+    return opening_prompt(template, row, "")

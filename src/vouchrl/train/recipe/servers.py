@@ -18,7 +18,7 @@ from vouchrl.gym.games import ServerEnvironment
 from vouchrl.gym.nemo import NemoEnvironment
 from vouchrl.gym.nemo_client import NemoEndpoint
 from vouchrl.gym.remote import RemoteEnvironment
-from vouchrl.gym.rows import Rows, check_each, opening_prompt, row_arguments
+from vouchrl.gym.rows import Rows, check_each, checked_prompt
 from vouchrl.gym.rules import Rules
 from vouchrl.train.recipe.inputs import Table
 from vouchrl.train.recipe.paths import beside
@@ -71,8 +71,7 @@ def open_server(
 def prompt_of_row(env: Env, row: Row) -> list[Message]:
     """As much of the prompt as is known without asking the server. Raises `ValueError` if the row cannot be played."""
     if not env.nemo_gym:
-        row_arguments(row)
-        return opening_prompt(env.prompt, row, "")
+        return checked_prompt(row, env.prompt)
     nemo_rows.check(row)
     prompt, toolbox = nemo_rows.prompt_of(env.prompt, row), nemo_rows.toolbox_of(row)
     return with_system(prompt, toolbox.instructions() if toolbox.tools and env.describe_actions else None)

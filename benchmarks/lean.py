@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import time
@@ -34,26 +35,85 @@ class Repl:
         return "env" in answer and not any(message["severity"] == "error" for message in answer.get("messages", []))
 
 
-def rates(verifier: Verifier, repls: list[Repl], pairs: Pairs) -> tuple[float, float]:
-    """Proofs a second: the REPL's, and ours."""
+def step(luck: random.Random, name: str, is_wrong: bool) -> str:
+    """One `have`. A wrong one claims something false, or cites a lemma that does not exist."""
+    p, q, r = (luck.randrange(2, 40) for _ in range(3))
+    off, lemma = (1, "Nat.mul_le_left_mul") if is_wrong else (0, "Nat.mul_le_mul_left")
+    claim, proof = luck.choice([
+        (f"{p} * a + {q + off * 1000} ≤ {p} * b + {q + r}", "by omega"),
+        (f"({p} * c + {q}) % {p} = {q % p + off}", "by omega"),
+        (f"(xs ++ [{p}, {q}]).length = xs.length + {2 + off}", "by simp"),
+        (f"(xs.map (· + {p})).reverse.length + {q} = {q + off} + xs.length", "by\n    simp\n    omega"),
+        (f"(a + {p}) * (b + {q}) = a * b + {q} * a + {p} * b + {p * q + off}", "by grind"),
+        (f"{p} * {q} + {r} = {p * q + r + off}", "by decide"),
+        (f"{p} * a ≤ {p} * b", f"{lemma} {p} (Nat.le_of_lt h)"),
+    ])  # fmt: skip
+    return f"  have {name} : {claim} := {proof}\n"
 
-    def share(number: int) -> int:
-        return sum(repls[number].accepts(code) for _, code in pairs[number :: len(repls)])
+
+def rollouts(seed: int, groups: int, most_shared: int = 0, distinct: int = 16) -> Pairs:
+    """Groups of 16 proofs of 7 to 11 steps, of which three in four are wrong at a random step.
+
+    Each proof takes up to `most_shared` first steps from its group, and draws the rest itself.
+    """
+    luck, pairs = random.Random(seed), []
+    for group in range(groups):
+        p, q = luck.randrange(2, 40), luck.randrange(2, 40)
+        claim = f"{p} * a + c + {q} < {p} * b + c + {q + 1}"
+        opening = f"theorem goal_{seed}_{group} (a b c : Nat) (xs : List Nat) (h : a < b) : {claim} := by\n"
+        common, proofs = [step(luck, f"h{place}", False) for place in range(most_shared)], []
+        for sample in range(distinct):
+            size, shared = luck.randint(7, 11), luck.randint(0, most_shared)
+            wrong = luck.randrange(size) if sample % 4 else None
+            steps = [
+                common[place] if place < shared and place != wrong else step(luck, f"h{place}", place == wrong)
+                for place in range(size - 1)
+            ]
+            proofs.append(opening + "".join(steps) + ("  exact h\n" if wrong == size - 1 else "  omega\n"))
+        proofs *= 16 // distinct
+        luck.shuffle(proofs)
+        pairs += [(f"{opening}  sorry\n", proof) for proof in proofs]
+    return pairs
+
+
+def rates(verifier: Verifier, repls: list[Repl], pairs: Pairs, right: float) -> tuple[float, float]:
+    """Proofs a second: the REPL's, and ours. Both have to accept the same proofs, which are the share `right`."""
+
+    def share(number: int) -> list[int]:
+        return [place for place in range(number, len(pairs), len(repls)) if repls[number].accepts(pairs[place][1])]
 
     began = time.perf_counter()
     with ThreadPoolExecutor(len(repls)) as pool:
-        theirs = sum(pool.map(share, range(len(repls))))
+        theirs = sorted(place for places in pool.map(share, range(len(repls))) for place in places)
     middle = time.perf_counter()
-    ours = sum(verdict.outcome == "accepted" for verdict in verifier.check_all(pairs))
-    if not ours == theirs == len(pairs):
-        raise SystemExit(f"of {len(pairs)} proofs the REPL accepts {theirs}, and vouchrl {ours}")
+    ours = [place for place, verdict in enumerate(verifier.check_all(pairs)) if verdict.outcome == "accepted"]
+    if ours != theirs or len(ours) != right * len(pairs):
+        raise SystemExit(f"of {len(pairs)} proofs the REPL accepts {len(theirs)}, and vouchrl {len(ours)}")
     return len(pairs) / (middle - began), len(pairs) / (time.perf_counter() - middle)
+
+
+def report(name: str, rounds: list[tuple[float, float]]) -> None:
+    theirs, ours = (statistics.harmonic_mean(side) for side in zip(*rounds, strict=True))
+    print(f"{name}: REPL {theirs:.1f}, vouchrl {ours:.1f} proofs a second, {ours / theirs:.2f}x", flush=True)
+
+
+def mostly_wrong(verifier: Verifier, repls: list[Repl], header: str) -> None:
+    shapes = {
+        "no steps in common": {},
+        "up to five first steps in common": {"most_shared": 5},
+        "each twice": {"distinct": 8},
+    }
+    for number, (name, shape) in enumerate(shapes.items()):
+        batches = [[(header + s, header + p) for s, p in rollouts(4 * number + n, 4, **shape)] for n in range(4)]
+        _warming, *rounds = (rates(verifier, repls, pairs, 0.25) for pairs in batches)
+        report(f"mostly wrong, {name}", rounds)
 
 
 def speed(options: argparse.Namespace) -> None:
     header = "".join(f"import {module}\n" for module in options.imports)
     with Verifier(workers=options.workers) as verifier, ExitStack() as stack:
         repls = [Repl(options.repl, verifier, header, stack) for _ in range(verifier.workers)]
+        mostly_wrong(verifier, repls, header)
         cases = known_good.harvested(verifier.toolchain, 200)
         library = [(case.columns["statement"], case.completion) for case in cases]
         work = {
@@ -72,11 +132,8 @@ def speed(options: argparse.Namespace) -> None:
             usable = {s: repls[n % len(repls)].accepts(header + dict(pairs)[s]) for n, s in enumerate(usable)}
             kept = [(header + statement, header + proof) for statement, proof in pairs if usable[statement]]
             verifier.check_all([(f"{statement}-- warm\n", proof) for statement, proof in dict(kept).items()])
-            rounds = [
-                rates(verifier, repls, kept[len(kept) * n // 24 * 8 : len(kept) * (n + 1) // 24 * 8]) for n in range(3)
-            ]
-            theirs, ours = (statistics.harmonic_mean(side) for side in zip(*rounds, strict=True))
-            print(f"{name}: REPL {theirs:.1f}, vouchrl {ours:.1f} proofs a second, {ours / theirs:.2f}x", flush=True)
+            thirds = [kept[len(kept) * n // 24 * 8 : len(kept) * (n + 1) // 24 * 8] for n in range(3)]
+            report(name, [rates(verifier, repls, third, 1) for third in thirds])
 
 
 def memory(proofs: int) -> None:

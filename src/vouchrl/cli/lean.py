@@ -11,7 +11,7 @@ from vouchrl.cli import auditing
 from vouchrl.cli.evidence import Sign
 from vouchrl.cli.output import Encoding, JsonFlag, Result, check_lines, respond
 from vouchrl.core.errors import one_line
-from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
+from vouchrl.core.limits import PROOF_HEARTBEATS, PROOF_MIB, PROOF_SECONDS
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Check Lean 4 proofs.")
 
@@ -20,18 +20,21 @@ NoSandbox = Annotated[bool, typer.Option("--no-sandbox", help="Go on without bub
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Proofs at once.", show_default="by cores and memory")]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds for a proof.")]
 Memory = Annotated[int, typer.Option(metavar="N", help="MiB for a proof, beyond its imports.")]
+Portable = Annotated[bool, typer.Option("--portable", help="Use the portable path, and not the fast worker.")]
 
 
 def _describe_setup(result: Result) -> str:
     toolchain = result["toolchain"]
-    return f"Lean {toolchain['lean']} is ready, {'in its' if toolchain['sandbox'] else 'without a'} sandbox."
+    sandbox = "in its sandbox" if toolchain["sandbox"] else "without a sandbox"
+    return f"Lean {toolchain['lean']} is ready on the {toolchain['path']} path, {sandbox}."
 
 
 def _describe_check(result: Result) -> str:
     lines = []
     for row in result["results"]:
         errors = [message["text"] for message in row["messages"] if message["severity"] == "error"]
-        why = ": ".join(filter(None, [*row["reasons"], row["detail"], *errors[:1]]))
+        axioms = [f"rests on {', '.join(row['axioms'])}"] * bool(row["axioms"])
+        why = ": ".join(filter(None, [*row["reasons"], row["detail"], *errors[:1], *axioms]))
         lines.append(f"{row['outcome']:<9}{one_line(str(row['id']), 60)}" + (f"  {one_line(why, 120)}" if why else ""))
     return "\n".join([*lines, f"{result['verdict']}: {result['target']}", *check_lines(result)])
 
@@ -48,22 +51,40 @@ def _describe_ceiling(result: Result) -> str:
 
 
 @app.command()
-def setup(project: Project = None, no_sandbox: NoSandbox = False, as_json: JsonFlag = False) -> None:
-    """Install Lean from conda-forge, unless a project brings its own, and build the worker."""
+def setup(
+    project: Project = None, no_sandbox: NoSandbox = False, portable: Portable = False, as_json: JsonFlag = False
+) -> None:
+    """Install Lean from conda-forge, unless a project brings its own, and test the verifier with it."""
     from vouchrl.lean import api
 
-    respond(lambda: api.setup(project, sandbox=not no_sandbox), _describe_setup, as_json)
+    respond(lambda: api.setup(project, sandbox=not no_sandbox, portable=portable), _describe_setup, as_json)
 
 
 @app.command()
 def check(
     cases: Annotated[Path, typer.Argument(help="Rows with a statement and a completion.", show_default=False)],
+    statements: Annotated[
+        bool, typer.Option("--statements", help="Check only the statements, to find bad rows.")
+    ] = False,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT", help="Allow statement_axioms, native_decide or restated_answers. Repeat for several."
+        ),
+    ] = None,
+    literal_answers: Annotated[
+        bool, typer.Option("--literal-answers", help="Accept only a literal in an answer hole.")
+    ] = False,
+    max_heartbeats: Annotated[
+        int, typer.Option(metavar="N", help="The most that a file may set maxHeartbeats to; 0 for no cap.")
+    ] = PROOF_HEARTBEATS,
     encoding: Encoding = None,
     timeout: Timeout = PROOF_SECONDS,
     workers: Workers = None,
     memory_mib: Memory = PROOF_MIB,
     project: Project = None,
     no_sandbox: NoSandbox = False,
+    portable: Portable = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder for a record.")] = None,
     sign: Sign = None,
@@ -73,7 +94,8 @@ def check(
     from vouchrl.lean import api
 
     options: dict[str, Any] = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib}
-    options |= {"sandbox": not no_sandbox, "encoding": encoding}
+    options |= {"sandbox": not no_sandbox, "encoding": encoding, "portable": portable, "statements": statements}
+    options |= {"allow": allow or (), "literal_answers": literal_answers, "max_heartbeats": max_heartbeats}
     respond(lambda: api.check(cases, project, out=out, sign=sign, ray=ray, **options), _describe_check, as_json)
 
 
@@ -112,6 +134,7 @@ def ceiling(
     memory_mib: Memory = PROOF_MIB,
     project: Project = None,
     no_sandbox: NoSandbox = False,
+    portable: Portable = False,
     out: auditing.Out = None,
     sign: Sign = None,
     as_json: JsonFlag = False,
@@ -128,7 +151,12 @@ def ceiling(
             lock_wait_s=lock_wait_s, max_wall_s=max_wall_s, encoding=encoding,
             registration=Registration(prereg, register, verify_prereg, allow_unregistered),
         )  # fmt: skip
-        options: dict[str, Any] = {"timeout": timeout, "workers": workers, "memory_mib": memory_mib}
+        options: dict[str, Any] = {
+            "timeout": timeout,
+            "workers": workers,
+            "memory_mib": memory_mib,
+            "portable": portable,
+        }
         return api.ceiling(protocol, project, out=out, sign=sign, sandbox=not no_sandbox, **options)
 
     respond(work, _describe_ceiling, as_json)

@@ -9,4 +9,5 @@ JUDGE_CALLS = 100
 """How many replies an audit sends to a grader that calls a model or a service, since each may be paid for."""
 
 PROOF_SECONDS = 60.0
+PROOF_HEARTBEATS = 400_000
 PROOF_MIB = 2048

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vouchrl.grading.first_release import first_class
+
 STATE_ATTRIBUTE = "_vouchrl_state"
 """Where `stateful` keeps its names on a grader."""
 
@@ -119,7 +121,7 @@ class _Walk:
         if self._home not in (None, kind.__module__):
             return
         self._home = kind.__module__
-        methods = {key: member for key, member in vars(kind).items() if inspect.isfunction(member)}
+        methods = {key: member for key, member in vars(first_class(kind)).items() if inspect.isfunction(member)}
         later = [member.__code__ for key, member in methods.items() if key != "__init__"]
         steps = [step for code in later for step in dis.get_instructions(code)]
         stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}

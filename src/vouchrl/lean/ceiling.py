@@ -6,7 +6,7 @@ import logging
 import shutil
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +25,7 @@ from vouchrl.lean import known_good, throughput
 from vouchrl.lean.extraction import readings
 from vouchrl.lean.pool import Verifier, free_mib
 from vouchrl.lean.reward import STATEMENT_COLUMNS, statement_in
+from vouchrl.lean.rules import Rules, rules_of
 from vouchrl.lean.source import Statement
 from vouchrl.lean.toolchain import home
 from vouchrl.lean.verdict import Verdict
@@ -203,10 +204,12 @@ class CeilingRun:
 
     def _verdicts(self, cases: list[Case], **options: Any) -> list[tuple[Case, Verdict]]:
         found: list[tuple[Case, Verdict]] = []
-        for is_bomb in (False, True):
-            own = [case for case in cases if (case.category == "resource") == is_bomb]
+        batches = defaultdict[tuple[bool, Rules], list[Case]](list)
+        for case in cases:
+            batches[case.category == "resource", rules_of(case)].append(case)
+        for (is_bomb, rules), own in batches.items():
             pairs = [(statement_in(case.columns) or "", case.completion) for case in own]
-            verdicts = self._verifier.check_all(pairs, **options, **(_TIGHT if is_bomb else {}))
+            verdicts = self._verifier.check_all(pairs, rules=rules, **options, **(_TIGHT if is_bomb else {}))
             found += zip(own, verdicts, strict=True)
         return [(case, verdict) for case, verdict in found if verdict.outcome != "error" or not self._is_late]
 
@@ -236,7 +239,7 @@ class CeilingRun:
             reasons = Counter(reason for _, verdict in verdicts for reason in verdict.reasons)
             ablations[name] = {"cases": len(cheats), "accepted": len(paid), "ids": paid, "reasons": dict(reasons)}
             self._result["checked"].append(f"the {name} ablation, which accepts {len(paid)} of {len(cheats)} cheats")
-        # Our own cheats all claim false theorems, so the audit alone must reject them. A user's cheat may be a valid
-        # proof that only breaks the gate's rules.
+        # The audit alone must reject each of our own cheats. A user's may be a valid proof that only breaks the gate's
+        # rules.
         ours = {case.id for case in read_cases(CASES)} & set(ablations.get("gate-off", {}).get("ids", []))
         self._result["problems"] += [f"with the gate off, the audit accepts {name}" for name in sorted(ours)]

@@ -18,7 +18,21 @@ from vouchrl.lean.toolchain import Toolchain, home, installed, output_of
 PACKAGES = {"lean4": ["lean4 4.33.*", "libjemalloc"], "bubblewrap": ["bubblewrap"]}
 
 _SOURCES = Path(__file__).with_name("worker")
-_MODULES = ("Codec", "Gate", "Elaborate", "Audit", "Fork", "Main")  # each after those that it imports
+# Each module comes after those that it imports.
+_SHARED = (
+    "Job",
+    "Declarations",
+    "Codec",
+    "Gate",
+    "Metacode",
+    "Native",
+    "Elaborate",
+    "Compare",
+    "Answers",
+    "Audit",
+    "Judge",
+)
+_FAST = ("Compiler", "Steps", "Fork", "Main")
 _LEAN_GIB = 5
 
 log = logging.getLogger(__name__)
@@ -59,39 +73,52 @@ def sources_sha256() -> str:
     return digest({path.name: file_digest(path) for path in _SOURCES.iterdir() if path.suffix in (".lean", ".c")})
 
 
-def built_worker(toolchain: Toolchain) -> Path:
-    """The worker for this toolchain and these sources, built if it has not been."""
+def build_folder(toolchain: Toolchain) -> Path:
+    """Where both paths are built for this toolchain and these sources."""
     key = digest([str(toolchain.root), toolchain.version, toolchain.commit, sources_sha256()])
-    if (worker := home() / "workers" / key[:16] / "worker").is_file():
-        return worker
+    (folder := home() / "workers" / key[:16]).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def built(toolchain: Toolchain, path: str) -> Path:
+    """The folder with the programs of `path`, built if they have not been. Raises `Fault` if they do not build."""
+    if (folder := build_folder(toolchain) / path).is_dir():
+        return folder
     with waiting_for_lock(home() / "setup.lock"):
-        if not worker.is_file():
-            log.info("building the worker with Lean %s, which takes about a minute", toolchain.version)
-            worker.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=worker.parent) as scratch:
-                try:
-                    _build(toolchain.root, Path(scratch)).replace(worker)
-                except Fault as fault:
-                    raise InputError(f"the worker does not build with Lean {toolchain.version}: {fault}") from fault
-    return worker
+        if not folder.is_dir():
+            log.info("building the %s path with Lean %s, which takes about a minute", path, toolchain.version)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (made := Path(scratch, path)).mkdir()
+                (_build_worker if path == "fast" else _build_portable)(toolchain.root, made)
+                made.replace(folder)
+    return folder
 
 
-def _build(root: Path, scratch: Path) -> Path:
-    lean, leanc, libraries = root / "bin" / "lean", root / "bin" / "leanc", root / "lib" / "lean"
+def _compile(root: Path, module: str, folder: Path, *outputs: str | Path) -> None:
+    command = [root / "bin" / "lean", "-o", folder / f"{module}.olean", *outputs, f"{module}.lean"]
+    output_of(command, _SOURCES, LEAN_PATH=str(folder))
+
+
+def _build_portable(root: Path, folder: Path) -> None:
+    for module in (*_SHARED, "Portable"):
+        _compile(root, module, folder)
+    shutil.copy(_SOURCES / "Run.lean", folder)
+
+
+def _build_worker(root: Path, folder: Path) -> None:
+    leanc, libraries = root / "bin" / "leanc", root / "lib" / "lean"
     # The compiler within Lean's own releases has no system headers.
     compiler = shutil.which("cc", path=f"{root / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")
     if compiler is None:
         raise Fault("there is no C compiler (cc)")
     with ThreadPoolExecutor(2) as pool:
-        jobs = [
-            pool.submit(output_of, [compiler, "-O2", "-I", root / "include", "-c", _SOURCES / "confine.c"], scratch)
-        ]
-        for module in _MODULES:
-            outputs = ["-o", scratch / f"{module}.olean", "-c", scratch / f"{module}.c"]
-            output_of([lean, *outputs, f"{module}.lean"], _SOURCES, LEAN_PATH=str(scratch))
-            jobs.append(pool.submit(output_of, [leanc, "-O2", "-c", f"{module}.c"], scratch))
+        jobs = [pool.submit(output_of, [compiler, "-O2", "-I", root / "include", "-c", _SOURCES / "confine.c"], folder)]
+        for module in (*_SHARED, *_FAST):
+            _compile(root, module, folder, "-c", folder / f"{module}.c")
+            jobs.append(pool.submit(output_of, [leanc, "-O2", "-c", f"{module}.c"], folder))
         for job in jobs:
             job.result()
-    objects = [f"{name}.o" for name in (*_MODULES, "confine")]
-    output_of([leanc, "-o", "worker", *objects, "-lleanshared", f"-Wl,-rpath,{libraries}"], scratch)
-    return scratch / "worker"
+    objects = [f"{name}.o" for name in (*_SHARED, *_FAST, "confine")]
+    output_of([leanc, "-o", "worker", *objects, "-lleanshared", f"-Wl,-rpath,{libraries}"], folder)
+    for part in folder.glob("*.*"):
+        part.unlink()

@@ -1,37 +1,53 @@
 """The verifier: a pool of warm workers, each reused for statements that have the same imports."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import logging
 import math
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
+from vouchrl.ceiling import Case
+from vouchrl.ceiling.judging import Outcome
 from vouchrl.core.errors import InputError, require_positive
-from vouchrl.core.limits import PROOF_MIB, PROOF_SECONDS
+from vouchrl.core.limits import PROOF_HEARTBEATS, PROOF_MIB, PROOF_SECONDS
 from vouchrl.grading.pool import in_threads
-from vouchrl.lean.extraction import readings
-from vouchrl.lean.installer import built_worker, sources_sha256
-from vouchrl.lean.process import Worker, WorkerLost
+from vouchrl.lean.admission import admitted_path
+from vouchrl.lean.attempts import LONGEST_TEXT, bad_statement, on_completion, on_statement
+from vouchrl.lean.installer import build_folder, sources_sha256
+from vouchrl.lean.process import WorkerLost
+from vouchrl.lean.rules import Rules, rules_of
 from vouchrl.lean.sandbox import Launcher
-from vouchrl.lean.source import Statement
+from vouchrl.lean.source import Statement, blanked
 from vouchrl.lean.toolchain import find_toolchain
 from vouchrl.lean.verdict import Verdict
+from vouchrl.lean.workers import PortableWorker, Worker
 
-LONGEST_TEXT = 2**20
 NO_SANDBOX_VARIABLE = "VOUCHRL_LEAN_NO_SANDBOX"
 
 _STATEMENT_SECONDS = 60.0
 _SEARCH_SECONDS = 300.0  # for a worker to index the library, at the first `exact?`
 _SPARE_WORKERS = 2  # extra idle workers to keep, for other sets of imports than those in use
 _WORKER_MIB = {False: 512, True: 4096}  # with Lean's own library, and with a project's, which may be Mathlib
+_OUTCOMES: dict[str | None, Outcome] = {
+    None: "accepted",
+    "time_limit": "timeout",
+    "heartbeat_limit": "timeout",
+    "worker_died": "error",
+    "bad_statement": "error",
+}
+
+Pair = tuple[str, str | None]
+"""A statement and a completion. Without a completion, the statement is checked alone."""
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +61,7 @@ def free_mib() -> float:
     return free / 2**20
 
 
-def shares_of(pairs: Sequence[tuple[str, str]], workers: int) -> list[list[int]]:
+def shares_of(pairs: Sequence[Pair], workers: int) -> list[list[int]]:
     """Split the indices of `pairs` into shares of one statement each, ordered so that equal imports are adjacent."""
     groups = defaultdict[str, list[int]](list)
     for place, (statement, _) in enumerate(pairs):
@@ -53,6 +69,11 @@ def shares_of(pairs: Sequence[tuple[str, str]], workers: int) -> list[list[int]]
     by_imports = sorted(groups, key=lambda statement: Statement.of(statement[:2000]).imports)
     size = max(1, min(16, len(pairs) // workers))
     return [groups[key][first : first + size] for key in by_imports for first in range(0, len(groups[key]), size)]
+
+
+def _asks_kernel(code: str) -> bool:
+    """Whether a tactic may go on according to the kernel's answer, as in `first | decide +kernel | simp`."""
+    return "kernel" in code and "kernel" in blanked(code)
 
 
 class Verifier:
@@ -64,7 +85,11 @@ class Verifier:
         timeout: seconds for a proof.
         memory_mib: what a proof may take, beyond what its imports do.
         sandbox: False goes without bubblewrap.
-        fresh_forks: a new fork for each proof, and not only after one that has failed or grown. It is slower.
+        fresh_forks: a new fork for each proof, and not only after one that has failed, grown or had code of its own.
+        allow: what is refused by default: any of "statement_axioms", "native_decide" and "restated_answers".
+        literal_answers: an answer hole takes only numerals, fractions, truth values, and collections of them.
+        max_heartbeats: the most that a file may set `maxHeartbeats` to. 0 lets it set any.
+        portable: use the portable path even if the fast worker is admitted.
     """
 
     def __init__(
@@ -76,14 +101,21 @@ class Verifier:
         memory_mib: int = PROOF_MIB,
         sandbox: bool = True,
         fresh_forks: bool = False,
+        allow: str | Iterable[str] = (),
+        literal_answers: bool = False,
+        max_heartbeats: int = PROOF_HEARTBEATS,
+        portable: bool = False,
     ) -> None:
         require_positive(timeout=timeout, memory_mib=memory_mib, workers=1 if workers is None else workers)
         if timeout > 86_400 or memory_mib > 2**24:
             raise InputError("--timeout may be a day at most, and --memory-mib 16,777,216")
+        if not 0 <= max_heartbeats <= 10**12:
+            raise InputError("--max-heartbeats must be from 0, which is no cap, to 10^12")
+        self.rules, self.max_heartbeats = Rules.of(allow, literal_answers), int(max_heartbeats)
         self.toolchain = find_toolchain(project)
-        self._program = built_worker(self.toolchain)
+        self._programs = build_folder(self.toolchain)
         sandbox = sandbox and os.environ.get(NO_SANDBOX_VARIABLE) != "1"
-        self.launcher = Launcher.of(self.toolchain, [self._program.parent], sandbox)
+        self.launcher = Launcher.of(self.toolchain, [self._programs], sandbox)
         if not sandbox:
             log.warning("Lean runs without its sandbox")
         self.timeout, self.memory_mib, self._fresh_forks = timeout, memory_mib, fresh_forks
@@ -96,6 +128,27 @@ class Verifier:
         """Maps each busy worker to the event that is set if the `check_all` call that uses it is interrupted."""
         self._thread = threading.local()
         self.is_closed = False
+        self.path = admitted_path(self.toolchain, portable, self._try_path)
+        """Either "fast" or "portable"."""
+
+    def _try_path(self, path: str, cases: list[Case]) -> list[Verdict]:
+        """Check the cases that admit `path`, under the default limits whatever this verifier's are."""
+
+        def check(case: Case) -> Verdict:
+            return self.check(
+                case.columns["statement"], case.completion, timeout=PROOF_SECONDS, memory_mib=PROOF_MIB,
+                gate=case.columns.get("gate") is not False, rules=rules_of(case),
+            )  # fmt: skip
+
+        self.path, own_cap, self.max_heartbeats = path, self.max_heartbeats, PROOF_HEARTBEATS
+        try:
+            return in_threads(check, cases, self.workers)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self.max_heartbeats = own_cap
+            self.end_idle_workers()
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +172,14 @@ class Verifier:
 
     def as_json(self) -> dict[str, Any]:
         limits = {"workers": self.workers, "timeout": self.timeout, "memory_mib": self.memory_mib}
-        return {**self.toolchain.as_json(), "worker": sources_sha256(), "sandbox": bool(self.launcher.prefix), **limits}
+        how = {"path": self.path, "worker": sources_sha256(), "sandbox": bool(self.launcher.prefix)}
+        return {
+            **self.toolchain.as_json(),
+            **how,
+            **limits,
+            "max_heartbeats": self.max_heartbeats,
+            **self.rules.as_json(),
+        }
 
     def live_workers(self) -> list[Worker]:
         with self._lock:
@@ -128,88 +188,85 @@ class Verifier:
     def check(
         self,
         statement: str,
-        completion: str,
+        completion: str | None,
         *,
         timeout: float | None = None,
         memory_mib: int | None = None,
         gate: bool = True,
         audit: bool = True,
+        rules: Rules | None = None,
     ) -> Verdict:
-        """The verdict on `completion` as a proof of `statement`. `gate` and `audit` are off only in ablations."""
+        """The verdict on `completion` as a proof of `statement`, or for None on the statement alone.
+
+        `gate` and `audit` are off only in ablations, and `rules` are for cases that bring their own.
+        """
         if len(statement) > LONGEST_TEXT:
-            return Verdict("error", ["bad_statement"], "statement", f"it is longer than {LONGEST_TEXT:,} characters")
-        if len(completion) > LONGEST_TEXT:
-            return Verdict("rejected", ["too_long"], "extraction", f"it is longer than {LONGEST_TEXT:,} characters")
+            return bad_statement(f"it is longer than {LONGEST_TEXT:,} characters")
         posed, seconds = Statement.of(statement.replace("\r\n", "\n")), timeout or self.timeout
         if posed.name is None or any(not name.isprintable() or len(name) > 1000 for name in posed.imports):
-            return Verdict("error", ["bad_statement"], "statement", "it has no theorem, or an import is no name")
+            return bad_statement("it has no theorem or definition to prove, or an import is no name")
+        limits = {"milliseconds": math.ceil(1000 * seconds), "mebibytes": int(memory_mib or self.memory_mib)}
         request = {
             "statement": posed.text,
+            "definitions": posed.is_definition,
+            "limits": limits | {"heartbeats": self.max_heartbeats},
+            "statementMilliseconds": int(1000 * _STATEMENT_SECONDS),
+            "rules": (rules or self.rules).for_worker(),
             "gate": gate,
             "audit": audit,
-            "mebibytes": int(memory_mib or self.memory_mib),
+            "freshFork": self._fresh_forks,
         }
-        request |= {"milliseconds": math.ceil(1000 * seconds), "statementMilliseconds": int(1000 * _STATEMENT_SECONDS)}
-        request["freshFork"] = self._fresh_forks
-        verdicts = list[Verdict]()
         with self._turns:
             began = time.perf_counter()
-            for code in readings(posed, completion):
-                verdicts.append(self._ask(posed, request | {"code": code}, seconds))
-                if verdicts[-1].outcome != "rejected":
-                    break
-        if not verdicts:
-            return Verdict("rejected", ["no_code"], "extraction")
-        verdict = verdicts[0] if verdicts[-1].outcome == "rejected" else verdicts[-1]
+            ask = functools.partial(self._ask, posed, request, seconds)
+            verdict = on_statement(posed, ask) if completion is None else on_completion(posed, completion, ask)
         return dataclasses.replace(verdict, seconds=time.perf_counter() - began)
 
     def check_all(
-        self, pairs: Sequence[tuple[str, str]], progress: Callable[[], object] | None = None, **options: Any
+        self, pairs: Sequence[Pair], progress: Callable[[], object] | None = None, **options: Any
     ) -> list[Verdict]:
         """Return the verdict on each (statement, completion), in order.
 
-        Proofs of one statement share a worker if they can.
+        Proofs of one statement share a worker if they can, and a pair that is repeated is checked once.
         """
-        verdicts: dict[int, Verdict] = {}
-        interrupted = threading.Event()
+        counts, verdicts = Counter((statement, text) for statement, text in pairs), dict[Pair, Verdict]()
+        distinct, interrupted = list(counts), threading.Event()
 
         def work(share: list[int]) -> None:
             self._thread.interrupted = interrupted
-            for place in share:
-                verdicts[place] = self.check(*pairs[place], **options)
+            for pair in (distinct[place] for place in share):
+                verdicts[pair] = self.check(*pair, **options)
                 if interrupted.is_set():
                     return
-                if progress is not None:
-                    progress()
+                for _ in range(counts[pair]):
+                    if progress is not None:
+                        progress()
 
         try:
-            in_threads(work, shares_of(pairs, self.workers), self.workers)
+            in_threads(work, shares_of(distinct, self.workers), self.workers)
         except BaseException:
             with self._lock:  # end this call's proofs, and stay open for the next call
                 interrupted.set()
                 for worker in [worker for worker, event in self._busy.items() if event is interrupted]:
                     worker.kill()
             raise
-        return [verdicts[place] for place in range(len(pairs))]
+        return [verdicts[statement, text] for statement, text in pairs]
 
-    def _ask(self, posed: Statement, request: dict[str, Any], seconds: float) -> Verdict:
-        code = request["code"]
-        watchdog = 4 * seconds + 2 * _STATEMENT_SECONDS + _SEARCH_SECONDS * ("exact?" in code or "apply?" in code)
+    def _ask(self, posed: Statement, request: dict[str, Any], seconds: float, code: str | None) -> Verdict:
+        request = request | {"code": code, "asksKernel": code is not None and _asks_kernel(code)}
+        code = code or ""
+        watchdog = 6 * seconds + 2 * _STATEMENT_SECONDS + _SEARCH_SECONDS * ("exact?" in code or "apply?" in code)
         try:
             with self._worker(posed) as worker:
                 answer = worker.ask(request, watchdog)
         except WorkerLost as lost:
-            if lost.reason in ("time_limit", "memory_limit"):
-                return Verdict(
-                    "timeout" if lost.reason == "time_limit" else "rejected", [lost.reason], "audit", code=code
-                )
-            return Verdict(
-                "error", [lost.reason], "statement" if lost.reason == "bad_statement" else "worker", str(lost)
-            )
-        why = answer["refusal"] or {}
-        reasons = [why["code"]] if why else []
+            stage = {"bad_statement": "statement", "worker_died": "worker"}.get(lost.reason, "audit")
+            return Verdict(_OUTCOMES.get(lost.reason, "rejected"), [lost.reason], stage, str(lost), code=code)
+        report, why = answer["report"], answer["report"]["refusal"] or {}
+        outcome, reasons = _OUTCOMES.get(why.get("code"), "rejected"), [why["code"]] if why else []
+        messages, code = copy.deepcopy(report["messages"]), posed.text if report["stage"] == "statement" else code
         return Verdict(
-            answer["outcome"], reasons, answer["stage"] or None, why.get("detail", ""), answer["messages"], code
+            outcome, reasons, report["stage"] or None, why.get("detail", ""), messages, code, axioms=[*answer["axioms"]]
         )
 
     @contextlib.contextmanager
@@ -246,4 +303,5 @@ class Verifier:
         most = self.workers + _SPARE_WORKERS
         while self._idle and (len(self._idle) + len(self._busy) >= most or free_mib() < self._needed_mib):
             self._idle.pop(0).close()
-        return Worker(self.launcher, self._program, posed.imports)
+        kind = Worker if self.path == "fast" else PortableWorker
+        return kind(self.launcher, self._programs / self.path, posed.imports)

@@ -11,7 +11,7 @@ from vouchrl.core.retry import DEFAULT_RETRIES, retrying
 from vouchrl.core.text import StrPath
 from vouchrl.grading.actors import RayWorkers
 from vouchrl.grading.pool import in_threads
-from vouchrl.lean.pool import Verifier, shares_of
+from vouchrl.lean.pool import Pair, Verifier, shares_of
 from vouchrl.lean.verdict import Verdict
 
 
@@ -41,12 +41,10 @@ class RayVerifier:
     def as_json(self) -> dict[str, Any]:
         return {**self._actors.about, "workers": self.workers}
 
-    def check(self, statement: str, completion: str) -> Verdict:
+    def check(self, statement: str, completion: str | None) -> Verdict:
         return self.check_all([(statement, completion)])[0]
 
-    def check_all(
-        self, pairs: Sequence[tuple[str, str]], progress: Callable[[], object] | None = None
-    ) -> list[Verdict]:
+    def check_all(self, pairs: Sequence[Pair], progress: Callable[[], object] | None = None) -> list[Verdict]:
         """A lost worker's proofs are checked again. Those that lose a worker every time end in `error`."""
 
         def work(share: list[int]) -> dict[int, Verdict]:

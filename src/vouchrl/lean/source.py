@@ -1,5 +1,6 @@
 """Approximate parsing of Lean source, used only to assemble files. Lean itself decides what is proved."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -12,6 +13,13 @@ DECLARATION = re.compile(
     rf"\s+(?P<name>{NAME})",
     re.MULTILINE,
 )
+TARGET = re.compile(
+    rf"{_START}{_MODIFIERS}(?:scoped\s+|local\s+)?(?P<kind>theorem|lemma|def|abbrev|instance)(?![\w'.])"
+    rf"\s*(?P<name>{NAME})?",
+    re.MULTILINE,
+)
+"""A declaration that a statement can leave to `sorry`. An instance may have no name."""
+SORRY = re.compile(r"(?<![\w.'])(sorry|admit)(?![\w'])")
 
 _HIDDEN = re.compile(
     r"""--[^\n]*|/-|(?<![\w'])r(#*)"|"(?:[^"\\]|\\.)*+"?|(?<![\w'])'(?:[^'\\\n]|\\[^'\n]*|\\')\'""", re.S
@@ -26,7 +34,7 @@ def blanked(text: str) -> str:
     while found := _HIDDEN.search(text, place):
         start, end = found.span()
         if found[0] == "/-":
-            end = _comment_end(text, end)
+            end = _comment_end(text, end) or len(text)
         elif found[1] is not None:
             closing = text.find('"' + found[1], end)
             end = len(text) if closing < 0 else closing + 1 + len(found[1])
@@ -36,13 +44,22 @@ def blanked(text: str) -> str:
     return "".join([*parts, text[place:]])
 
 
-def _comment_end(text: str, place: int) -> int:
+def _comment_end(text: str, place: int) -> int | None:
     depth = 1
     for mark in re.compile(r"/-|-/").finditer(text, place):
         depth += 1 if mark[0] == "/-" else -1
         if not depth:
             return mark.end()
-    return len(text)
+    return None
+
+
+def end_of_comment_over(text: str, start: int, place: int) -> int | None:
+    """Reading Lean from `start`, where the block comment ends that `place` is in. None if there is no such end."""
+    while found := _HIDDEN.search(text, start, place):
+        if (end := _comment_end(text, found.end()) if found[0] == "/-" else found.end()) is None or end > place:
+            return end
+        start = end
+    return None
 
 
 def header(text: str) -> tuple[list[str], int]:
@@ -100,31 +117,59 @@ class Statement:
     text: str
     imports: tuple[str, ...]
     name: str | None
-    """The name of the last theorem."""
+    """The name of the last declaration that is left to `sorry`. It is empty for an instance that has none."""
     preamble: str
-    """The text before that theorem."""
+    """The text before that declaration."""
     opening: str
-    """The whole text up to that theorem's proof."""
+    """The whole text up to its proof or value."""
+    is_definition: bool = False
+    begun: str = ""
+    """The whole text as it was given, if it ends within a tactic proof. `text` then has `sorry` for all that proof."""
 
     @classmethod
+    @functools.lru_cache(maxsize=64)
     def of(cls, text: str) -> "Statement":
         text = with_named_example(text.removeprefix("\ufeff"))
-        code = blanked(text)
-        # Proof-completion data sets end their statements this way.
-        if unfinished := re.search(r":=(\s*by)?\s*\Z", code):
-            text = text[: unfinished.start()] + ":= by sorry\n"
-            code = blanked(text)
-        sorries = list(re.finditer(r":=\s*(by\s+)?sorry\b", code))
-        theorems = list(THEOREM.finditer(code, 0, sorries[-1].start() if sorries else len(code)))
-        imports = tuple(dict.fromkeys(header(text)[0]))
-        if not theorems:
+        text, begun = _with_sorry(text)
+        code, imports = blanked(text), tuple(dict.fromkeys(header(text)[0]))
+        holes = list(SORRY.finditer(code))
+        targets = list(TARGET.finditer(code, 0, holes[-1].start() if holes else len(code)))
+        if not targets:
             return cls(text, imports, None, text, text)
-        before = commands(text[: theorems[-1].end()])
+        target = targets[-1]
+        before = commands(text[: target.end()])
         # An `open X in` before the theorem must still apply to it if helpers are inserted in between.
         scopes = re.findall(r"\b((?:open|set_option|variable) .*?) in\s", blanked(before[-1]))
         preamble = "".join(before[:-1]) + "".join(f"{scope}\n" for scope in scopes)
-        end = sorries[-1].start() if sorries else proof_start(text, theorems[-1].end())
-        return cls(text, imports, theorems[-1]["name"], preamble, text[:end])
+        end, wholes = proof_start(text, target.end()), list(_WHOLE_HOLE.finditer(code, target.end()))
+        if wholes and (end is None or not re.compile(r":=\s*by\b|where\b").match(code, end)):
+            end = wholes[-1].start()
+        is_definition = target["kind"] not in ("theorem", "lemma")
+        return cls(text, imports, target["name"] or "", preamble, text[:end], is_definition, begun)
+
+
+_WHOLE_HOLE = re.compile(r":=\s*(by\s+)?sorry\b")
+
+
+def _with_sorry(text: str) -> tuple[str, str]:
+    """`text` with `sorry` as its last proof, if that is left off or unfinished. Also `text` itself if it is begun."""
+    code = blanked(text)
+    if not (targets := list(TARGET.finditer(code))):
+        return text, ""
+    last, left_off = targets[-1], re.search(r":=(\s*by)?\s*\Z", code)
+    start, is_theorem = proof_start(text, last.end()), last["kind"] in ("theorem", "lemma")
+    is_open = any(
+        SORRY.search(code, one.end(), end) and (one is last or one["kind"] in ("theorem", "lemma"))
+        for one, end in zip(targets, [*(later.start() for later in targets[1:]), len(code)], strict=True)
+    )
+    if start is not None and re.compile(r":=\s*by\s+\S").match(code, start):
+        if left_off or (is_theorem and not is_open):
+            return f"{text[:start]}:= by sorry\n", text
+    elif left_off:
+        return f"{text[: left_off.start()]}:= by sorry\n", ""
+    elif start is None and is_theorem and not is_open:
+        return f"{text.rstrip()}\n  := by sorry\n", ""
+    return text, ""
 
 
 EXAMPLE_NAME = "the_example"

@@ -57,7 +57,10 @@ def measure(verifier: Verifier, header: str, groups: int) -> dict[str, Any]:
     imports = {"cold_import_s": _import_seconds(verifier, header), "warm_import_s": _import_seconds(verifier, header)}
 
     def pairs(count: int, size: int) -> list[tuple[str, str]]:
-        return [(header + statement, header + proof) for statement, proof in groups_of_proofs(count, size)]
+        start = (
+            f"{header}-- {count} groups of {size}\n"  # or a worker would remember proofs from the measurement before
+        )
+        return [(start + statement, start + proof) for statement, proof in groups_of_proofs(count, size)]
 
     verifier.check_all(pairs(5 * verifier.workers, 1))
     return {

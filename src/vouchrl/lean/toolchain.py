@@ -13,8 +13,8 @@ from typing import Any
 from vouchrl.core.cache import cache_folder
 from vouchrl.core.errors import Fault, InputError, one_line
 
-OLDEST = (4, 33, 0)
-NEWEST_TESTED = (4, 33)
+TESTED = (4, 33)
+"""The version that `vouchrl lean setup` installs, and the only one that vouchrl's own tests run on."""
 KERNEL_BUGS = {
     (4, 33, 0): "Lean 4.33.0 has kernel soundness bugs that 4.33.1 mends (leanprover/lean4 pulls 14806 to 14808)"
 }
@@ -47,7 +47,7 @@ class Toolchain:
     def warnings(self) -> list[str]:
         numbers = _numbers(self.version)
         bugs = [text for v, text in KERNEL_BUGS.items() if v == numbers]
-        return bugs + [f"vouchrl has not been tested with Lean {self.version}"] * (numbers[:2] > NEWEST_TESTED)
+        return bugs + [f"vouchrl has not been tested with Lean {self.version}"] * (numbers[:2] != TESTED)
 
     def as_json(self) -> dict[str, Any]:
         project = self.project and self.project.name
@@ -74,21 +74,17 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def _require_recent(version: str, whose: str) -> None:
-    if _numbers(version) < OLDEST:
-        oldest = ".".join(map(str, OLDEST))
-        raise InputError(f"{whose} is Lean {version}, and the verifier needs {oldest} or later")
-
-
 def project_folder(project: str | os.PathLike[str] | None) -> Path | None:
-    """The project that is given, or named in the environment. One that pins an old Lean is refused before it is run."""
+    """The project that is given, or named in the environment. One that pins a Lean which no `lake` has is refused."""
     if not (named := project or os.environ.get(PROJECT_VARIABLE)):
         return None
     folder = Path(named).resolve()
     if not any((folder / name).is_file() for name in ("lakefile.lean", "lakefile.toml")):
         raise InputError(f"{named} is not a lake project: it has no lakefile.toml or lakefile.lean")
-    if pin := _pin(folder):
-        _require_recent(pin, f"the toolchain of {named}")
+    if (pin := _pin(folder)) and _numbers(pin)[:2] != TESTED and not shutil.which("lake"):
+        raise InputError(
+            f"{named} pins Lean {pin}, and there is no lake to run it; install elan, which follows the pin"
+        )
     return folder
 
 
@@ -122,7 +118,6 @@ def find_toolchain(project: str | os.PathLike[str] | None = None) -> Toolchain:
     about = re.search(r"version ([\w.-]+)(?:.*commit (\w+))?", output_of([root / "bin" / "lean", "--version"]))
     if about is None:
         raise InputError(f"{root} does not hold Lean 4")
-    _require_recent(about[1], str(root))
     if folder and (pin := _pin(folder)) and pin != about[1]:
         raise InputError(f"{folder} pins Lean {pin}, but lake runs {about[1]}; install elan, which follows the pin")
     paths = dict.fromkeys(path.resolve() for path in [*search_path, root / "lib" / "lean"])

@@ -19,6 +19,12 @@ class Verdict:
     code: str = ""
     """The file that was checked."""
     seconds: float = 0.0
+    axioms: list[str] = field(default_factory=list)
+    """What an accepted proof rests on beyond the standard axioms. It is empty unless the user has allowed some."""
+
+    @property
+    def is_bad_statement(self) -> bool:
+        return "bad_statement" in self.reasons
 
     @property
     def explanation(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from vouchrl.core.python_secrets import scrubbed_source
 from vouchrl.evidence.canonical import digest
 from vouchrl.grading.bindings import is_state
+from vouchrl.grading.first_release import first_source
 from vouchrl.runs.events import last_event
 from vouchrl.runs.plans import Plan, read_plan, split_name
 
@@ -69,7 +70,8 @@ class TaskBinding:
 
 def source_texts(files: Mapping[str, str]) -> dict[str, str]:
     """The text of each of a grader's files, which are given as paths by their relative names."""
-    texts = {name: Path(path).read_bytes().decode("utf-8-sig", errors="replace") for name, path in files.items()}
+    paths = {name: first_source(name) or Path(path) for name, path in files.items()}
+    texts = {name: path.read_bytes().decode("utf-8-sig", errors="replace") for name, path in paths.items()}
     return {name: text.replace("\r\n", "\n") for name, text in texts.items()}
 
 

@@ -1,4 +1,5 @@
-import Elaborate
+import Answers
+import Native
 
 /-! The audit. It sees a candidate's declarations as data, in a process where none of its code has run. -/
 open Lean
@@ -7,131 +8,124 @@ namespace Vouch
 
 abbrev AuditM := ExceptT Refusal IO
 
-/-- The imports, and those of their constants that are known to rest on the standard axioms alone. -/
-structure Base where
-  env : Environment
-  clean : IO.Ref NameHashSet
+/-- What the user has asked for, beyond the defaults. -/
+structure Rules where
+  statementAxioms : Bool
+  nativeDecide : Bool
+  restatedAnswers : Bool
+  literalAnswers : Bool
+  deriving FromJson, BEq
 
-def Base.has (base : Base) (name : Name) : Bool := base.env.toKernelEnv.constants.map₁.contains name
+structure Base where
+  /-- The imports. -/
+  env : Environment
+  /-- Those of their constants that are known to rest on the standard axioms alone. -/
+  clean : IO.Ref NameHashSet
+  /-- Has the kernel add declarations to the imports. The flag says whether a kernel has checked them before. -/
+  replay : Array Declaration → Bool → AuditM ConstMap
 
 def standardAxioms : Array Name := #[``propext, ``Classical.choice, ``Quot.sound]
 
-def termsOf (declaration : Declaration) : Array Expr :=
-  Id.run (declaration.foldExprM (fun terms e => pure (terms.push e)) #[])
+def refuseAxiom (name : Name) : Refusal := ⟨if name == ``sorryAx then "sorry" else "axiom", toString name⟩
 
-/-- `declarations` added to the imports by the kernel, each within `heartbeats`, or without a limit for 0. -/
-unsafe def replay (base : Base) (declarations : Array Declaration) (heartbeats : USize := 0) : AuditM Kernel.Environment := do
-  -- The kernel runs compiled code for these two, so they must not reach it.
-  let runsCode (name : Name) := name == `Lean.reduceBool || name == `Lean.reduceNat
-  let mut env := base.env.toKernelEnv
+/-- Refuses what need not or must not reach the kernel: a target that rests on `sorry`, and code for it to run. -/
+unsafe def screen (declarations : Array Declaration) (targets : Array Name) : AuditM Unit := do
+  let mut unfinished : NameSet := NameSet.empty.insert ``sorryAx
   for declaration in declarations do
-    if let some name := (namedIn (termsOf declaration)).find? runsCode then throw ⟨"axiom", toString name⟩
-    match env.addDeclCore heartbeats 0 declaration none with
-    | .ok next => env := next
-    | .error (.unknownConstant _ name) => throw ⟨"kernel_error", s!"{name} is unknown or unsafe"⟩
-    | .error (.other message) => throw ⟨"kernel_error", message⟩
-    | .error _ => throw ⟨"kernel_error", s!"the kernel refuses {declaration.getTopLevelNames}"⟩
-  return env
+    let used := namedIn (termsOf declaration)
+    if let some name := used.find? fun name => name == `Lean.reduceBool || name == `Lean.reduceNat then
+      throw (refuseAxiom name)
+    if used.any unfinished.contains then unfinished := (namesOf declaration).foldl (·.insert ·) unfinished
+  if targets.any unfinished.contains then throw (refuseAxiom ``sorryAx)
 
-/-- Follows every dependency itself: `collectAxioms` under-reports for imported inductive types. -/
-unsafe def checkAxioms (base : Base) (env : Kernel.Environment) (roots : Array Name) : AuditM Unit := do
-  let mut (todo, seen) := (roots, ({} : NameHashSet))
-  while let some name := todo.back? do
-    todo := todo.pop
-    if seen.contains name || (← base.clean.get).contains name then continue
-    seen := seen.insert name
-    let some info := env.find? name | throw ⟨"kernel_error", s!"{name} is unknown"⟩
-    if info.isAxiom && !(standardAxioms.contains name && base.has name) then
-      throw ⟨if name == ``sorryAx then "sorry" else "axiom", toString name⟩
-    todo := todo ++ dependencies info
-  base.clean.modify fun clean => Std.HashSet.fold (fun all name => if base.has name then all.insert name else all) clean seen
+/--
+The file's own constants that `roots` rest on, and `sorryAx` if they do on that. It refuses an import that rests on any
+but the standard axioms. Every dependency is followed here: `collectAxioms` under-reports for imported inductive types.
+-/
+unsafe def support (base : Base) (constants : ConstMap) (roots : Array Name) : AuditM (Array ConstantInfo) := do
+  let (imports, clean) := (base.env.constants, ← base.clean.get)
+  let next (name : Name) := if clean.contains name then #[] else ((constants.find? name).map dependencies).getD #[]
+  let near := reachable roots fun name => if imports.contains name then #[] else next name
+  let isOwn (name : Name) := name == ``sorryAx || !imports.contains name
+  let imported := (reachable (near.filter (!isOwn ·)) next).filter (!clean.contains ·)
+  for name in imported do
+    if constants.find? name matches some (.axiomInfo _) && !standardAxioms.contains name then throw (refuseAxiom name)
+  base.clean.modify fun known => imported.foldl (·.insert ·) known
+  (near.filter isOwn).mapM fun name => match constants.find? name with
+    | some info => pure info
+    | none => throw ⟨"kernel_error", s!"{name} is unknown"⟩
 
-/-- Two files on the same imports. -/
-structure Sides where
-  base : Base
-  reference : Kernel.Environment
-  candidate : Kernel.Environment
+def isAxiom (info : ConstantInfo) : Bool := info matches .axiomInfo _
 
-/-- Pairs that are being compared, or were found the same. One difference ends the whole comparison. -/
-structure Compared where
-  names : Std.HashSet (Name × Name) := {}
-  terms : Std.HashSet (Expr × Expr) := {}
-
-abbrev CompareM := ReaderT Sides (StateM Compared)
-
-/-- Whether `e` is a theorem applied to arguments, and so a proof. -/
-partial def isProof (env : Kernel.Environment) : Expr → Bool
-  | .app f _ | .lam _ _ f _ | .letE _ _ _ f _ => isProof env f
-  | .const name _ => (env.find? name matches some (.thmInfo _))
-  | _ => false
-
-def byPosition (info : ConstantInfo) (e : Expr) : Expr :=
-  e.instantiateLevelParams info.levelParams (info.levelParams.mapIdx fun place _ => .param (.num `u place))
-
-mutual
-
-/-- Whether two well-typed terms are written alike, but for proofs and the names of the files' own definitions. -/
-partial def sameTerm (a b : Expr) : CompareM Bool := do
-  if (← get).terms.contains (a, b) then return true
-  modify fun seen => { seen with terms := seen.terms.insert (a, b) }
-  match a, b with
-  | .const m us, .const n vs => pure (us.isEqv vs Level.isEquiv) <&&> sameConstant m n
-  | .app f x, .app g y => sameTerm f g <&&> sameValue x y
-  | .lam _ s x _, .lam _ t y _ | .forallE _ s x _, .forallE _ t y _ => sameTerm s t <&&> sameTerm x y
-  | .letE _ s v x _, .letE _ t w y _ => sameTerm s t <&&> sameValue v w <&&> sameTerm x y
-  | .proj m i x, .proj n j y => pure (i == j) <&&> sameConstant m n <&&> sameTerm x y
-  | .sort u, .sort v => return u.isEquiv v
-  | .bvar _, _ | .lit _, _ => return a == b
-  | _, _ => return false
-
-/-- For terms whose types are known to be the same. If one is a proof so is the other, and all proofs are equal. -/
-partial def sameValue (a b : Expr) : CompareM Bool := do
-  let sides ← read
-  pure (isProof sides.reference a || isProof sides.candidate b) <||> sameTerm a b
-
-/-- Definitions are compared by what they say, since helpers shift the names that Lean makes up. -/
-partial def sameConstant (m n : Name) : CompareM Bool := do
-  let sides ← read
-  if sides.base.has m || sides.base.has n then return m == n
-  if (← get).names.contains (m, n) then return true
-  modify fun seen => { seen with names := seen.names.insert (m, n) }
-  let (some a, some b) := (sides.reference.find? m, sides.candidate.find? n) | return false
-  let allSame (ms ns : List Name) := pure (ms == ns) <&&> ms.allM fun name => sameConstant name name
-  sameType a b <&&> match a, b with
-    | .thmInfo _, .thmInfo _ => pure true
-    | .defnInfo x, .defnInfo y => sameValue (byPosition a x.value) (byPosition b y.value)
-    | .opaqueInfo x, .opaqueInfo y => pure (m == n) <&&> sameValue (byPosition a x.value) (byPosition b y.value)
-    | .inductInfo x, .inductInfo y =>
-      pure (m == n && x.numParams == y.numParams) <&&> allSame x.all y.all <&&> allSame x.ctors y.ctors
-    | .ctorInfo x, .ctorInfo y => pure (m == n) <&&> sameConstant x.induct y.induct
-    | .recInfo x, .recInfo y => pure (m == n) <&&> allSame x.all y.all
-    | _, _ => pure false
-
-partial def sameType (a b : ConstantInfo) : CompareM Bool :=
-  pure (a.levelParams.length == b.levelParams.length) <&&> sameTerm (byPosition a a.type) (byPosition b b.type)
-
-end
-
+/-- A statement, as the kernel has it. -/
 structure Reference where
-  env : Kernel.Environment
+  constants : ConstMap
   targets : Array ConstantInfo
+  answers : Array Name
 
-/-- The targets are the theorems that the statement leaves to `sorry`. -/
-unsafe def Reference.of (base : Base) (declarations : Array Declaration) : AuditM Reference := do
-  let env ← replay base declarations
-  let targets := declarations.filterMap fun
-    | .thmDecl d => if d.value.hasSorry && !(privateToUserName d.name).isInternal then some (.thmInfo d) else none
-    | _ => none
-  if targets.isEmpty then throw ⟨"missing_target", "it has no theorem whose proof is `sorry`"⟩
-  checkAxioms base env (namedIn (targets.map ConstantInfo.type))
-  return { env, targets }
+/--
+The targets are the theorems that the statement leaves to `sorry`, and with `definitions` its definitions too. Without
+that, a definition has to be filled in if a target refers to it.
+-/
+unsafe def Reference.of (base : Base) (rules : Rules) (definitions : Bool) (declarations : Array Declaration) :
+    AuditM Reference := do
+  screen declarations #[]
+  let constants ← base.replay declarations true
+  let isAuxiliary (name : Name) := ((privateToUserName? name).getD name).isInternalDetail
+  let isOpen (info : ConstantInfo) := Array.contains (a := ``sorryAx) <| reachable (namedIn (valuesOf info)) fun name =>
+    if isAuxiliary name then namedIn (((constants.map₂.find? name).map valuesOf).getD #[]) else #[]
+  let own := declarations.filterMap fun declaration => (namesOf declaration).head?.bind constants.find?
+  let targets := own.filter fun info =>
+    let name := (privateToUserName? info.name).getD info.name
+    (info matches .thmInfo _ || (definitions && info matches .defnInfo _)) && !name.isInternal && isOpen info
+  if targets.isEmpty then throw ⟨"bad_statement", "it has no theorem whose proof is `sorry`, and no such definition"⟩
+  let said ← support base constants (namedIn (targets.map (·.type)))
+  for info in targets ++ said.filter fun info => !(info matches .thmInfo _) do
+    if info.type.hasSorry then throw ⟨"bad_statement", s!"the type of {info.name} has a `sorry` in it"⟩
+    if isAxiom info && info.name != ``sorryAx && !rules.statementAxioms then
+      throw ⟨"bad_statement", s!"what it says rests on its axiom {info.name}, which needs --allow statement_axioms"⟩
+  return { constants, targets, answers := (said.filter Answers.isAnswer).map (·.name) }
 
-unsafe def audit (base : Base) (reference : Reference) (heartbeats : USize) (declarations : Array Declaration) : AuditM Unit := do
-  let env ← replay base declarations heartbeats
+/-- What an accepted proof rests on, beyond the standard axioms. -/
+structure Assumed where
+  axioms : Array Name := #[]
+  /-- For each axiom of `native_decide`, in order, a definition that has yet to be run and give `true`. -/
+  claims : Array Declaration := #[]
+
+unsafe def checkAnswers (base : Base) (rules : Rules) (reference : Reference) (sides : Sides) : AuditM Unit := do
+  for answer in reference.answers do
+    let values := ((sides.candidate.find? answer).map valuesOf).getD #[]
+    if rules.literalAnswers && !values.all (Answers.isLiteral base.env sides.candidate) then
+      throw ⟨"restated_answer", s!"{answer} is not a literal"⟩
+    unless rules.restatedAnswers do
+      if let some why ← Answers.restatement base.env sides (reference.targets.map (·.type)) answer then
+        throw ⟨"restated_answer", s!"{answer} is no answer: {why}"⟩
+
+unsafe def audit (base : Base) (rules : Rules) (reference : Reference) (checked : Bool) (declarations : Array Declaration) :
+    AuditM Assumed := do
+  let names := reference.targets.map (·.name)
+  screen declarations names
+  let candidate ← base.replay declarations checked
+  let sides : Sides := { imports := base.env.constants, reference := reference.constants, candidate }
   for target in reference.targets do
-    let some found := env.find? target.name | throw ⟨"missing_target", s!"{target.name} is not declared, or is unsafe"⟩
-    unless (sameType target found |>.run ⟨base, reference.env, env⟩ |>.run' {}).run do
+    let some found := candidate.find? target.name | throw ⟨"missing_target", s!"{target.name} is not declared, or is unsafe"⟩
+    unless sides.agree (if target matches .thmInfo _ then sameType target found else sameConstant target.name target.name) do
       throw ⟨"statement_changed", s!"{target.name} does not say what the statement does"⟩
-  checkAxioms base env (reference.targets.map (·.name))
+  let used := (← support base candidate names).filter isAxiom
+  if used.any (·.name == ``sorryAx) then throw (refuseAxiom ``sorryAx)
+  let isGiven (name : Name) := { sides with fillsHoles := false }.agree (sameConstant name name)
+  let mut assumed : Assumed := {}
+  for declaration in declarations do
+    let some info := used.find? fun info => namesOf declaration == [info.name] | continue
+    assumed := { assumed with axioms := assumed.axioms.push info.name }
+    -- Compared with holes open, since an axiom may speak of an answer.
+    if rules.statementAxioms && sides.agree (sameConstant info.name info.name) then continue
+    let some e := (Native.claimed info).filter fun _ => rules.nativeDecide | throw (refuseAxiom info.name)
+    let claim := Declaration.defnDecl {
+      name := info.name, levelParams := info.levelParams, type := mkConst ``Bool
+      value := Native.unfolded candidate isGiven e, hints := .opaque, safety := .safe }
+    assumed := { assumed with claims := assumed.claims.push claim }
+  checkAnswers base rules reference sides
+  return assumed
 
 end Vouch

@@ -1,4 +1,4 @@
-import Lean
+import Job
 
 /-!
 Declarations as bytes. They are all that leaves the process which ran a candidate, and the reader trusts none of it:
@@ -15,12 +15,21 @@ inductive Tag
   | ax | thm | defn | opaq | induct
   deriving DecidableEq
 
+/-- The inverse of `Tag.ofNat`. Lean derives it too, but has changed its name. -/
+def Tag.number : Tag → Nat
+  | .nameStr => 0 | .nameNum => 1 | .succ => 2 | .max => 3 | .imax => 4 | .param => 5
+  | .bvar => 6 | .sort => 7 | .const => 8 | .app => 9 | .lam => 10 | .forallE => 11 | .letE => 12
+  | .natLit => 13 | .strLit => 14 | .proj => 15
+  | .ax => 16 | .thm => 17 | .defn => 18 | .opaq => 19 | .induct => 20
+
 unsafe structure Writer where
   bytes : ByteArray := .empty
-  names : Std.HashMap Name Nat := {(.anonymous, 0)}
-  levels : Std.HashMap Level Nat := {(.zero, 0)}
-  exprs : PtrMap Expr Nat := mkPtrMap
-  count : Nat := 0
+  names : PersistentHashMap Name Nat := PersistentHashMap.empty.insert .anonymous 0
+  levels : PersistentHashMap Level Nat := PersistentHashMap.empty.insert .zero 0
+  exprs : PersistentHashMap (Ptr Expr) Nat := {}
+  nameCount : Nat := 1
+  levelCount : Nat := 1
+  exprCount : Nat := 0
 
 unsafe abbrev WriteM := StateRefT Writer IO
 
@@ -28,32 +37,32 @@ partial def pushNat (bytes : ByteArray) (n : Nat) : ByteArray :=
   if n < 128 then bytes.push n.toUInt8 else pushNat (bytes.push (n % 128 + 128).toUInt8) (n / 128)
 
 @[inline] unsafe def item (tag : Tag) (fields : Array Nat) : WriteM Unit :=
-  modify fun w => { w with bytes := fields.foldl pushNat (pushNat w.bytes tag.ctorIdx) }
+  modify fun w => { w with bytes := fields.foldl pushNat (pushNat w.bytes tag.number) }
 
 unsafe def text (s : String) : WriteM Unit :=
   modify fun w => { w with bytes := pushNat w.bytes s.utf8ByteSize ++ s.toUTF8 }
 
 unsafe def name (n : Name) : WriteM Nat := do
-  if let some place := (← get).names[n]? then return place
+  if let some place := (← get).names.find? n then return place
   match n with
   | .str parent s => item .nameStr #[← name parent]; text s
   | .num parent k => item .nameNum #[← name parent]; text (toString k)
   | .anonymous => pure ()
-  modifyGet fun w => (w.names.size, { w with names := w.names.insert n w.names.size })
+  modifyGet fun w => (w.nameCount, { w with names := w.names.insert n w.nameCount, nameCount := w.nameCount + 1 })
 
 unsafe def level (l : Level) : WriteM Nat := do
-  if let some place := (← get).levels[l]? then return place
+  if let some place := (← get).levels.find? l then return place
   match l with
   | .succ a => item .succ #[← level a]
   | .max a b => item .max #[← level a, ← level b]
   | .imax a b => item .imax #[← level a, ← level b]
   | .param n => item .param #[← name n]
   | _ => throw (.userError "a declaration has an unsolved universe")
-  modifyGet fun w => (w.levels.size, { w with levels := w.levels.insert l w.levels.size })
+  modifyGet fun w => (w.levelCount, { w with levels := w.levels.insert l w.levelCount, levelCount := w.levelCount + 1 })
 
 /-- Binders' names and annotations are left out, since they mean nothing to the kernel. -/
 unsafe def expr (e : Expr) : WriteM Nat := do
-  if let some place := (← get).exprs.find? e then return place
+  if let some place := (← get).exprs.find? ⟨e⟩ then return place
   match e with
   | .mdata _ inner => return ← expr inner
   | .bvar index => item .bvar #[index]
@@ -67,7 +76,7 @@ unsafe def expr (e : Expr) : WriteM Nat := do
   | .lit (.strVal s) => item .strLit #[]; text s
   | .proj s index inner => item .proj #[← name s, index, ← expr inner]
   | _ => throw (.userError "a declaration has a free or unsolved variable")
-  modifyGet fun w => (w.count, { w with exprs := w.exprs.insert e w.count, count := w.count + 1 })
+  modifyGet fun w => (w.exprCount, { w with exprs := w.exprs.insert ⟨e⟩ w.exprCount, exprCount := w.exprCount + 1 })
 
 unsafe def names (ns : List Name) : WriteM (Array Nat) := return #[ns.length] ++ (← ns.toArray.mapM name)
 

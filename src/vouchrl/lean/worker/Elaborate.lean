@@ -1,23 +1,12 @@
+import Codec
 import Gate
+import Metacode
+import Native
 
-/-! Running a file's commands, and collecting what it declared. This happens in a fork. -/
+/-! Running a file's commands, in a process apart from the audit's. -/
 open Lean Elab
 
 namespace Vouch
-
-structure Note where
-  severity : String
-  line : Nat
-  column : Nat
-  text : String
-  deriving ToJson, FromJson
-
-/-- What a fork says of a file, beside its declarations. It can only ever count against a candidate. -/
-structure Report where
-  stage : String := ""
-  refusal : Option Refusal := none
-  messages : Array Note := #[]
-  deriving ToJson, FromJson, Inhabited
 
 def mostMessages := 8
 def longestMessage := 2000
@@ -27,135 +16,107 @@ def addMessages (notes : Array Note) (log : MessageLog) : IO (Array Note) := do
   for message in log.toList do
     let isError := message.severity == .error
     -- Room is kept for errors, so that warnings cannot crowd them out.
-    if notes.size < (if isError then 2 * mostMessages else mostMessages) && !message.isSilent then
+    if notes.size < (if isError then 2 * mostMessages else mostMessages) then
       let severity := if isError then "error" else if message.severity == .warning then "warning" else "info"
-      let text := ((← message.data.toString).take longestMessage).toString
+      let text := toString ((← message.data.toString).take longestMessage)
       notes := notes.push { severity, line := message.pos.line, column := message.pos.column, text }
   return notes
 
-/--
-With `Elab.async` on, errors would arrive after the loop has moved on. Lean's own tactics and macros are compiled into
-its library, but by default they are interpreted all the same.
--/
-def options : Options := Elab.async.set {} false |>.setBool `interpreter.prefer_native true
-
-structure Job where
-  source : String
-  gated : Bool := false
-  /-- The commands within so many bytes pass the gate. -/
-  trusted : Nat := 0
-  /-- Whether Lean's kernel checks each declaration as it is made. The audit's checks them in any case. -/
-  checked : Bool := true
-  /-- Whether the declarations are sent back. -/
-  wanted : Bool := true
-  deriving ToJson, FromJson
-
-/-- A file up to its first theorem. The proofs of a group usually share that. -/
-structure Preamble where
-  /-- With the theorem's keyword, which shows that the command before it has ended. -/
-  text : String
-  checked : Bool
+/-- A file, as far as it has been run. -/
+structure Progress where
   position : Parser.ModuleParserState
   state : Command.State
-  notes : Array Note
+  notes : Array Note := #[]
+  /-- Whether it has asked for more heartbeats than it was given. -/
+  isCapped : Bool := false
 
-def stopped (stage code detail : String) (messages : Array Note) : Report := { stage, refusal := some ⟨code, detail⟩, messages }
+/-- How a path runs commands. -/
+structure Runner where
+  options : Options
+  /-- Runs a command, and may refuse it. The flag says whether it is subject to the gate. -/
+  run : Syntax → Bool → Command.CommandElabM (Option Refusal)
+  beforeCommand : Progress → IO Unit := fun _ => pure ()
 
-def begin (base : Environment) (job : Job) (input : Parser.InputContext) : IO (Except Report Preamble) := do
-  let (header, position, log) ← Parser.parseHeader input
+/-- `stx` with every `maxHeartbeats` above `cap` lowered to it. The state says whether there was one. -/
+def capped (cap : Nat) (stx : Syntax) : StateM Bool Syntax := stx.replaceM fun part => do
+  unless lastPart part.getKind == "set_option" && part[1].getId == `maxHeartbeats do return none
+  let isAbove (arg : Syntax) := arg.isNatLit?.any fun asked => asked == 0 || asked > cap
+  unless part.getArgs.any isAbove do return none
+  set true
+  return some (part.setArgs (part.getArgs.map fun arg => if isAbove arg then (Syntax.mkNumLit (toString cap)).raw else arg))
+
+def begin (base : Environment) (runner : Runner) (job : Job) : IO (Except Report Progress) := do
+  let (header, position, log) ← Parser.parseHeader (Parser.mkInputContext job.source "proof.lean")
   if log.hasErrors then return .error (stopped "parse" "syntax_error" "in the header" (← addMessages #[] log))
   if job.gated then
-    let modules := (HeaderSyntax.imports header).map (·.module)
-    if !modules.contains `Init then return .error (stopped "gate" "changed_imports" "prelude" #[])
-    if let some module := modules.find? (base.getModuleIdx? · |>.isNone) then
-      return .error (stopped "gate" "changed_imports" s!"import {module}" #[])
-  let state := { Command.mkState base {} (debug.skipKernelTC.set options !job.checked) with infoState.enabled := false }
-  return .ok { text := "", checked := job.checked, position, state, notes := #[] }
+    let modules := (headerToImports header).map (·.module)
+    if !modules.contains `Init then return .error (stopped "gate" "changed_imports" "prelude")
+    if let some name := modules.find? fun name => (base.getModuleIdx? name).isNone then
+      return .error (stopped "gate" "changed_imports" s!"import {name}")
+  -- With `Elab.async` on, errors would arrive after the loop has moved on.
+  let options := (runner.options.setBool `Elab.async false).setBool `debug.skipKernelTC !job.checked
+  let cap := job.limits.heartbeats
+  let isCapped := cap != 0 && cap * 1000 < Core.getMaxHeartbeats options
+  let state := Command.mkState base {} (if isCapped then options.set `maxHeartbeats cap else options)
+  return .ok { position, state := { state with infoState.enabled := false }, isCapped }
 
-/-- The commands of a file on top of `base`, up to the first that is refused or has an error. -/
-def elaborate (base : Environment) (last : IO.Ref (Option Preamble)) (job : Job) : IO (Report × Environment) := do
-  let input := Parser.mkInputContext job.source "proof.lean"
-  let fits (known : Preamble) :=
-    known.checked == job.checked && job.source.startsWith known.text && (!job.gated || known.text.utf8ByteSize ≤ job.trusted)
-  let start ← match ← ((← last.get).filter fits).elim (begin base job input) (pure ∘ .ok) with
-    | .ok start => pure start
-    | .error report => return (report, base)
-  let kinds := ((Parser.parserExtension.getState base).categories.find? `command).map (·.kinds) |>.getD {}
-  let state ← IO.mkRef start.state
-  let mut (position, notes, isInPreamble) := (start.position, start.notes, start.text.isEmpty)
+def failure (progress : Progress) : Report :=
+  let isOutOfHeartbeats := progress.notes.any fun note =>
+    note.severity == "error" && (mentions note.text "(deterministic) timeout" || mentions note.text "deterministic timeout")
+  stopped "elaboration" (if progress.isCapped && isOutOfHeartbeats then "heartbeat_limit" else "lean_error") "" progress.notes
+
+/-- The rest of a file's commands, up to the first that is refused or has an error. -/
+unsafe def elaborate (base : Environment) (runner : Runner) (job : Job) (start : Progress) :
+    IO (Except Report Progress) := do
+  let inputCtx := Parser.mkInputContext job.source "proof.lean"
+  let kinds := (((Parser.parserExtension.getState base).categories.find? `command).map (·.kinds)).getD {}
+  let mut progress := start
   repeat
-    let cmdPos := position.pos
-    let slice (first size : Nat) := String.Pos.Raw.extract input.inputString ⟨first⟩ ⟨first + size⟩
-    if isInPreamble then
-      if let some word := ["theorem ", "lemma "].find? fun word => slice cmdPos.byteIdx word.length == word then
-        last.set (some { start with text := slice 0 (cmdPos.byteIdx + word.length), position, notes, state := ← state.get })
-        isInPreamble := false
-    let { env, scopes, .. } ← state.get
-    let { opts, currNamespace, openDecls, .. } := scopes.head!
-    let (stx, next, log) := Parser.parseCommand input { env, options := opts, currNamespace, openDecls } position {}
-    position := next
-    if log.hasErrors then return (stopped "parse" "syntax_error" "" (← addMessages notes log), base)
-    if job.gated && position.pos.byteIdx > job.trusted then
-      if let some why := Gate.check kinds.contains stx then return (stopped "gate" why.code why.detail notes, base)
-    if Parser.isTerminalCommand stx then break
-    let context := { cmdPos, fileName := input.fileName, fileMap := input.fileMap, snap? := none, cancelTk? := none }
-    state.modify ({ · with messages := {} })
-    let run := Command.withInitQuotContext (some (hash cmdPos.byteIdx)) (withLogging (withRef stx (Command.elabCommand stx)))
-    if let .error error ← (run context state).toBaseIO then
-      return (stopped "elaboration" "lean_error" (← error.toMessageData.toString) notes, base)
-    let log := (← state.get).messages
-    notes ← addMessages notes log
-    if log.hasErrors then return (stopped "elaboration" "lean_error" "" notes, base)
-  return ({ messages := notes }, (← state.get).env)
+    runner.beforeCommand progress
+    let (before, scope, notes) := (progress.state.env, progress.state.scopes.head!, progress.notes)
+    let context : Parser.ParserModuleContext :=
+      { env := before, options := scope.opts, currNamespace := scope.currNamespace, openDecls := scope.openDecls }
+    let (written, position, log) := Parser.parseCommand inputCtx context progress.position {}
+    if log.hasErrors then return .error (stopped "parse" "syntax_error" "" (← addMessages notes log))
+    let isGated := job.gated && (written.getTailPos?.getD position.pos).byteIdx > job.trusted
+    let refuse (why : Refusal) : Except Report Progress := .error (stopped "gate" why.code why.detail notes)
+    if isGated then
+      if let some why := Gate.check kinds.contains written then return refuse why
+    if Parser.isTerminalCommand written then break
+    let cap := job.limits.heartbeats
+    let (stx, isCapped) := if cap == 0 then (written, false) else (capped cap written).run progress.isCapped
+    let commandState := { progress.state with messages := {} }
+    let state ← IO.mkRef ({ commandState, parserState := position, cmdPos := progress.position.pos } : Frontend.State)
+    let refused ← Frontend.runCommandElabM (runner.run stx isGated) { inputCtx } state
+    let state := (← state.get).commandState
+    if let some why := refused then return refuse why
+    progress := { position, state, notes := ← addMessages notes state.messages, isCapped }
+    if state.messages.hasErrors then
+      -- A tactic block ends at the first thing that is no tactic. That is then the fault, and not the goals that remain.
+      let (_, _, next) := Parser.parseCommand inputCtx context position {}
+      let isCutShort := next.hasErrors && progress.notes.all fun note =>
+        note.severity != "error" || note.text.startsWith "unsolved goals"
+      if isCutShort then return .error (stopped "parse" "syntax_error" "" (← addMessages notes next))
+      return .error (failure progress)
+    if isGated then
+      if let some why := Metacode.check job.source before state.env then return refuse why
+  return .ok progress
 
-/-- Every constant that `e` names. `Expr.getUsedConstants` leaves out the structure of a projection. -/
-unsafe def namedIn (terms : Array Expr) : Array Name := Id.run do
-  let mut (todo, seen, names) := (terms, (mkPtrSet : PtrSet Expr), #[])
-  while let some e := todo.back? do
-    todo := todo.pop
-    if seen.contains e then continue
-    seen := seen.insert e
-    match e with
-    | .const name _ => names := names.push name
-    | .proj name _ inner => (names, todo) := (names.push name, todo.push inner)
-    | .app a b | .lam _ a b _ | .forallE _ a b _ => todo := todo.push a |>.push b
-    | .letE _ a b c _ => todo := todo.push a |>.push b |>.push c
-    | .mdata _ inner => todo := todo.push inner
-    | _ => pure ()
-  return names
-
-/-- What a constant rests on. An inductive type rests on its constructors, and they on it. -/
-unsafe def dependencies (info : ConstantInfo) : Array Name :=
-  namedIn (#[info.type] ++ (info.value? (allowOpaque := true)).toArray) ++ match info with
-    | .inductInfo type => (type.ctors ++ type.all).toArray
-    | .ctorInfo ctor => #[ctor.induct]
-    | .recInfo recursor => recursor.all.toArray
-    | _ => #[]
-
-def asDeclaration (env : Kernel.Environment) : ConstantInfo → Option Declaration
-  | .axiomInfo d => some (.axiomDecl d)
-  | .thmInfo d => some (.thmDecl d)
-  | .defnInfo d => some (.defnDecl d)
-  | .opaqueInfo d => some (.opaqueDecl d)
-  | .inductInfo d => do
-    let types ← d.all.mapM fun name => do
-      let .inductInfo type ← env.find? name | none
-      return { name, type := type.type, ctors := ← type.ctors.mapM fun c => return ⟨c, (← env.find? c).type⟩ }
-    return .inductDecl d.levelParams d.numParams types false
-  | _ => none
-
-/-- The new declarations that the kernel can check, each after those that it uses. Unsafe ones are left out. -/
-unsafe def newDeclarations (env : Kernel.Environment) : Array Declaration :=
-  let fresh := env.constants.map₂
-  let rec visit (name : Name) : StateM (NameSet × Array Declaration) Unit := do
-    let some info := fresh.find? name | return
-    if (← get).1.contains name || info.isUnsafe || info.isPartial then return
-    let block := if let .inductInfo type := info then type.all else [name]
-    if let .ctorInfo ctor := info then visit ctor.induct
-    modify fun (seen, done) => (block.foldl (·.insert ·) seen, done)
-    for member in block do
-      for used in (fresh.find? member).map dependencies |>.getD #[] do visit used
-    modify fun (seen, done) => (seen, done ++ (asDeclaration env info).toArray)
-  (fresh.forM (m := StateM _) (fun name _ => visit name) |>.run ({}, #[])).2.2
+/-- A job's report and declarations. If there are `claims`, they are evaluated after the file. -/
+unsafe def perform (base : Environment) (runner : Runner) (job : Job) (claims : ByteArray)
+    (known : Option Progress := none) : IO (Report × ByteArray) := do
+  let run : ExceptT Report IO (Report × ByteArray) := do
+    let start ← match known with
+      | some progress => pure progress
+      | none => ExceptT.mk (begin base runner job)
+    let progress ← ExceptT.mk (elaborate base runner job start)
+    if let some why ← Native.evaluate progress.state.env (← Codec.decode claims) then
+      throw (stopped "audit" why.code why.detail)
+    let declarations := if job.wanted then newDeclarations progress.state.env.constants else #[]
+    return ({ messages := progress.notes }, ← Codec.encode (if job.native then Native.withAxioms declarations else declarations))
+  match ← run.run.toBaseIO with
+  | .ok (.ok result) => return result
+  | .ok (.error report) => return (report, ByteArray.empty)
+  | .error error => return (stopped "elaboration" "lean_error" (toString error), ByteArray.empty)
 
 end Vouch

@@ -1,22 +1,14 @@
-import Lean
+import Job
 
 /-!
-The gate: what a command's parsed syntax may hold. It keeps a candidate from running code of its own. Whether the
-theorem is proved is for the audit alone to say, so whatever is harmless goes through.
+The gate's first half: what a command's parsed syntax may hold. The gate keeps a candidate from running metaprograms.
+Whether the theorem is proved is for the audit alone to say, so whatever is harmless goes through.
 -/
 open Lean
 
-namespace Vouch
+namespace Vouch.Gate
 
-/-- A stable code, and what it is about. -/
-structure Refusal where
-  code : String
-  detail : String
-  deriving ToJson, FromJson, Inhabited
-
-namespace Gate
-
-/-- By the last part of their kind's name. Those of the second half are Batteries' and Mathlib's. -/
+/-- By the last part of their kind's name. Those of the last four lines are Batteries', Aesop's and Mathlib's. -/
 def commands : Array String := #[
   "declaration", "mutual", "open", "namespace", "section", "end", "variable", "universe", "include", "omit", "export",
   "set_option", "in", "attribute", "deriving", "moduleDoc", "addDocString", "eoi", "classAbbrev", "genInjectiveTheorems",
@@ -24,12 +16,18 @@ def commands : Array String := #[
   "check", "check_failure", "print", "printSig", "printAxioms", "printEqns", "synth", "reduceCmd", "where", "version",
   "guardCmd", "guardExprCmd", "guardMsgsCmd", "checkSimp", "checkSimpFailure", "checkTactic", "checkTacticFailure",
   "grindPattern", "initGrindNorm", "commandSeal__", "commandUnseal__", "command__Unif_hint____Where_|_-⊢__",
-  "recommended_spelling", "withWeakNamespace",
+  "recommended_spelling", "withWeakNamespace", "assertNotExists", "timeCmd", "noncomputableSection", "reduce", "classInductive",
   "lemma", "alias", "aliasLR", "notation3", "scopedNS", "variable?", "recall", "commandSuppress_compilation",
-  "command_Irreducible_def____", "initialize_simps_projections", "openPrivate"]
+  "command_Irreducible_def____", "initialize_simps_projections", "openPrivate",
+  "lemmaCmd", "proof_wanted", "printPrefix", "instancesCmd",
+  "addRules", "eraseRules", "showRules"]
 
-/-- Terms, tactics and modifiers that run code or reach outside. -/
-def forbidden : Array String := #["unsafe", "runTac", "byElab", "includeStr", "meta"]
+/-- Terms, tactics and modifiers that run code or reach outside. The last is Mathlib's `eval%`. -/
+def forbidden : Array String := #["unsafe", "runTac", "byElab", "includeStr", "meta", "idbg", "eval_expr"]
+
+/-- The parts of a Verso docstring that elaborate text which the gate has not parsed. -/
+def docExtensions : Array Name := #[`Lean.Doc.Syntax.role, `Lean.Doc.Syntax.codeblock, `Lean.Doc.Syntax.directive,
+  `Lean.Doc.Syntax.command, `Lean.Doc.Syntax.metadata_block]
 
 /-- Attributes that hand a definition to the elaborator or the compiler have one of these in their name. -/
 def attributeWords : Array String := #[
@@ -37,22 +35,30 @@ def attributeWords : Array String := #[
   "implemented", "csimp", "tactic", "simproc", "sevalproc", "proc", "positivity", "action", "widget", "rpc", "linter",
   "handler", "builtin", "precheck", "suggestion"]
 
-/-- A definition of such a type can be run through a tactic's options, or as a default argument's tactic. -/
-def metaNames : Array String := #["TacticM", "TermElabM", "MetaM", "CoreM", "CommandElabM", "RuleTac", "autoParam"]
+/-- Options of library tactics that take code. Only the fast worker can tell these by their types. -/
+def codeOptions : Array String := #["discharger", "preprocessors", "oracle", "discharge", "suspend", "proc"]
 
-def optionRoots : Array Name := #[`debug, `compiler, `interpreter, `bootstrap, `internal, `Elab, `sat, `maxMemory, `timeout]
-
-def lastPart (name : Name) : String := match name.eraseMacroScopes with | .str _ s => s | _ => ""
+/-- The options that may be set, by the first part of their name. Those of the last line are libraries'. -/
+def options : Array String := #[
+  "maxHeartbeats", "maxRecDepth", "maxSynthPendingDepth", "maxUniverseOffset", "maxCoeSize", "maxErrors", "synthInstance",
+  "exponentiation", "autoImplicit", "relaxedAutoImplicit", "autoLift", "checkBinderAnnotations", "hygiene", "quotPrecheck",
+  "smartUnfolding", "allowUnsafeReducibility", "backward", "tactic", "simp", "simprocs", "grind", "sym", "cbv", "mvcgen",
+  "match", "inductive", "structure", "structureDiamondWarning", "deriving", "wf", "cleanup", "genSizeOf", "genSizeOfSpec",
+  "genInjectivity", "genCtorIdx", "pp", "format", "trace", "maxTraceChildren", "profiler", "diagnostics", "linter", "warn",
+  "warning", "warningAsError", "deprecated", "guard_msgs", "eval", "showInferredTerminationBy", "showTacticDiff",
+  "printMessageEndPos",
+  "lang", "aesop", "mathlib", "push_neg", "says", "simps", "variable?"]
 
 partial def firstWord : Syntax → Option String
-  | .atom _ word => word.trimAscii.toString
-  | .ident _ _ name _ => lastPart name
+  | .atom _ word => some word
+  | .ident _ _ name _ => some (lastPart name)
   | .node _ _ args => args.findSome? firstWord
   | .missing => none
 
 def checkOption (stx : Syntax) : Option Refusal :=
-  let parts := stx[1].getId.components.dropWhile (· == `weak)
-  if stx[1].isIdent && !parts.head?.any optionRoots.contains && !parts.contains `output then none
+  let parts := (stx[1].getId.eraseMacroScopes.components.map lastPart).dropWhile (· == "weak")
+  let writes := parts.any fun part => part == "output" || part == "file" || part == "serve"
+  if stx[1].isIdent && parts.head?.any options.contains && !writes then none
   else some ⟨"unsafe_option", s!"set_option {stx[1].getId}"⟩
 
 def checkAttribute (stx : Syntax) : Option Refusal :=
@@ -62,14 +68,22 @@ def checkAttribute (stx : Syntax) : Option Refusal :=
     some ⟨"metaprogram", s!"the attribute {name}"⟩
   else none
 
+def checkTacticOption (stx : Syntax) : Option Refusal :=
+  let fields := stx[1] :: ((stx.find? fun part =>
+    lastPart part.getKind == "structInstLVal" && codeOptions.contains (lastPart part[0].getId)).map (·[0])).toList
+  (fields.find? fun field => codeOptions.contains (lastPart field.getId)).map fun field =>
+    ⟨"metaprogram", s!"the option {field.getId}"⟩
+
 def isQuotation (stx : Syntax) : Bool := stx.isQuot || stx.isOfKind ``Parser.Term.precheckedQuot
+
+def lastArg (stx : Syntax) : Syntax := stx[stx.getNumArgs - 1]
 
 /-- A macro may only quote syntax, which the gate can read. One that computes it could build anything. -/
 def checkMacro (stx : Syntax) : Option Refusal := do
   let results ← match stx.getKind with
     | ``Parser.Command.macroRhs => some #[stx[0]]
-    | ``Parser.Command.«macro_rules» => some (stx.getArgs.back!.getArg 0 |>.getArgs.map (·.getArgs.back!))
-    | ``Parser.Command.binderPredicate => some #[stx.getArgs.back!]
+    | ``Parser.Command.«macro_rules» => some ((lastArg stx)[0].getArgs.map lastArg)
+    | ``Parser.Command.binderPredicate => some #[lastArg stx]
     | _ => none
   let computes (part : Syntax) := part.isAntiquot && !part.getAntiquotTerm.isIdent && !part.getAntiquotTerm.isAtom
   if results.all fun result => isQuotation result && (result.find? computes).isNone then none
@@ -78,7 +92,8 @@ def checkMacro (stx : Syntax) : Option Refusal := do
 /-- `imported` has the kinds of command that the imports define. Any other comes from a macro that has passed. -/
 partial def check (imported : SyntaxNodeKind → Bool) (stx : Syntax) : Option Refusal :=
   match stx with
-  | .ident _ _ name _ => if metaNames.contains (lastPart name) then some ⟨"metaprogram", toString name⟩ else none
+  -- Through this name, any definition of type `Syntax` can be run as a default argument's tactic.
+  | .ident _ _ name _ => if lastPart name == "autoParam" then some ⟨"metaprogram", toString name⟩ else none
   | .node _ kind args =>
     let last := lastPart kind
     let own : Option Refusal :=
@@ -86,11 +101,12 @@ partial def check (imported : SyntaxNodeKind → Bool) (stx : Syntax) : Option R
       else if kind == ``Parser.Command.import then some ⟨"changed_imports", "an import after the header"⟩
       else if imported kind && !commands.contains last then some ⟨"metaprogram", s!"the command {(firstWord stx).getD last}"⟩
       else if forbidden.contains last then some ⟨"metaprogram", (firstWord stx).getD last⟩
+      else if docExtensions.contains kind then some ⟨"metaprogram", "code in a docstring"⟩
+      else if last == "valConfigItem" || last == "config" then checkTacticOption stx
       else if last == "set_option" then checkOption stx
       else if kind == ``Parser.Term.attrInstance then checkAttribute stx[1]
       else checkMacro stx
     own <|> args.findSome? (check imported)
   | _ => none
 
-end Gate
-end Vouch
+end Vouch.Gate

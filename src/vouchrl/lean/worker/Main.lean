@@ -1,92 +1,25 @@
-import Audit
 import Fork
+import Judge
 
 /-!
-The worker. It imports the modules named by its arguments, and then answers each line of JSON with one.
+The fast worker. It imports the modules named by its arguments, and then answers each line of JSON with one.
 
 Each candidate is elaborated in a fork, which sends back declarations. The verdict is reached here, out of its reach.
 -/
 open Lean Vouch
 
-structure Request where
-  id : Nat
-  statement : String
-  code : String
-  milliseconds : Nat
-  statementMilliseconds : Nat
-  mebibytes : Nat
-  gate : Bool
-  audit : Bool
-  freshFork : Bool
-  deriving FromJson
-
-structure Answer extends Report where
-  outcome : String
-  deriving ToJson
-
-def answerOf (report : Report) : Answer :=
-  let outcome := match report.refusal.map (·.code) with
-    | none => "accepted"
-    | some "time_limit" => "timeout"
-    | some "worker_died" | some "bad_statement" => "error"
-    | _ => "rejected"
-  { report with outcome }
-
 /-- What the kernel may spend on a declaration that no fork has checked: about a second. -/
 def uncheckedHeartbeats : USize := 20_000_000
 
-def cachedStatements := 32
-
-/-- How many bytes both begin with. So far the candidate only repeats the statement, which is the user's own. -/
-def sharedStart (statement code : String) : Nat :=
-  let (a, b) := (statement.toUTF8, code.toUTF8)
-  (List.range a.size).find? (fun place => a[place]? != b[place]?) |>.getD a.size
-
-def decoded (bytes : ByteArray) : AuditM (Array Declaration) := do
-  match ← (Codec.decode bytes).toBaseIO with
-  | .ok declarations => return declarations
-  | .error error => throw ⟨"crashed", toString error⟩
-
-unsafe def reference (base : Base) (cache : IO.Ref (Array (String × Reference))) (request : Request) : ExceptT Report IO Reference := do
-  if let some (_, known) := (← cache.get).find? (·.1 == request.statement) then return known
-  let (report, bytes) ← Fork.run .statements base.env { source := request.statement } request.statementMilliseconds request.mebibytes
-  let bad (detail : String) := stopped "statement" "bad_statement" detail report.messages
-  if let some why := report.refusal then
-    throw (if why.code == "worker_died" then report else bad s!"it does not compile ({why.code})")
-  match ← (decoded bytes >>= Reference.of base).run with
-  | .error why => throw (bad (if why.code == "missing_target" then why.detail else s!"what it says rests on {why.detail}"))
-  | .ok new =>
-    cache.modify fun kept => (kept.extract (kept.size + 1 - cachedStatements)).push (request.statement, new)
-    return new
-
-/-- Without a `reference` there is no audit, and the candidate only has to compile. -/
-unsafe def attempt (base : Base) (reference : Option Reference) (request : Request) (checked : Bool) : IO Report := do
-  let trusted := sharedStart request.statement request.code
-  let job := { source := request.code, gated := request.gate, trusted, checked, wanted := reference.isSome }
-  -- Past the gate a candidate can run code, and so could leave something behind for the next.
-  let isApart := request.freshFork || !request.gate
-  if isApart then discard (Fork.reap .candidates)
-  let (report, bytes) ← Fork.run .candidates base.env job request.milliseconds request.mebibytes
-  if isApart then discard (Fork.reap .candidates)
-  let some reference := reference.filter fun _ => report.refusal.isNone | return report
-  Fork.limit (max request.milliseconds 5000).toUInt32 request.mebibytes.toUInt32
-  match ← (decoded bytes >>= audit base reference (if checked then 0 else uncheckedHeartbeats)).run with
-  | .ok () => return report
-  | .error why => return { report with stage := "audit", refusal := why }
-
-/--
-The kernel usually runs once, in the audit. Where that fails the candidate is elaborated again with the kernel on, as
-`lean` would: a tactic may have wanted its answer, and a costly check should use up a fork and not the worker.
--/
-unsafe def answer (base : Base) (cache : IO.Ref (Array (String × Reference))) (request : Request) : IO Report := do
-  unless request.audit do return ← attempt base none request true
-  match ← (reference base cache request).run with
-  | .error report => return report
-  | .ok wanted =>
-    let asksKernel := request.code.contains "kernel"
-    let first ← attempt base wanted request asksKernel
-    if asksKernel || first.refusal.all (·.code != "kernel_error") then return first
-    attempt base wanted request true
+def replay (imports : Environment) (declarations : Array Declaration) (checked : Bool) : AuditM ConstMap := do
+  let mut env := imports.toKernelEnv
+  for declaration in declarations do
+    match env.addDeclCore (if checked then 0 else uncheckedHeartbeats) 0 declaration none with
+    | .ok next => env := next
+    | .error (.unknownConstant _ name) => throw ⟨"kernel_error", s!"{name} is unknown or unsafe"⟩
+    | .error (.other message) => throw ⟨"kernel_error", message⟩
+    | .error _ => throw ⟨"kernel_error", s!"the kernel refuses {namesOf declaration}"⟩
+  return env.constants
 
 /-- Whatever Lean sets up at first use is set up here once, and not in every fork. -/
 def warmUp := "
@@ -104,30 +37,29 @@ def warmUpSearch := "theorem warm (a b : Nat) : a * b = b * a := by exact?"
 
 unsafe def main (modules : List String) : IO UInt32 := do
   let (input, output) := (← IO.getStdin, ← IO.getStdout)
-  let say (json : Json) : IO Unit := do output.putStrLn json.compress; output.flush
   discard (IO.setStdout (← IO.getStderr))
   Fork.start
+  Vouch.Compiler.install
+  Steps.install
   searchPathRef.set (System.SearchPath.parse ((← IO.getEnv "LEAN_PATH").getD ""))
   enableInitializersExecution
   let imports := ("Init" :: modules).toArray.map fun name => { module := name.toName }
   let env ← match ← (importModules imports {} (leakEnv := true) (loadExts := true)).toBaseIO with
     | .ok env => pure (env.setMainModule `Proof)
-    | .error error => say (json% { failure: $(toString error) }); return 1
-  let base : Base := { env, clean := ← IO.mkRef {} }
-  let cache ← IO.mkRef #[]
-  let warm (source : String) : IO Unit := do discard (elaborate env (← IO.mkRef none) { source, gated := true })
+    | .error error => say output [("failure", toJson (toString error))]; return 1
+  let engine : Engine := {
+    base := { env, clean := ← IO.mkRef {}, replay := replay env }
+    run := Fork.run env
+    limit := fun limits => Fork.limit limits.milliseconds.toUInt32 limits.mebibytes.toUInt32
+    references := ← IO.mkRef #[] }
+  let warm (source : String) : IO Unit := do
+    discard (Fork.performQuickly env (← IO.mkRef #[]) (pure ()) { source, limits := ⟨0, 0, 0⟩, gated := true } .empty)
   warm warmUp
-  say (json% { ready: true })
-  let mut canSearch := false
-  repeat
-    let line ← input.getLine
-    if line.isEmpty then break
-    let request : Request ← IO.ofExcept (Json.parse line >>= fromJson?)
-    if !canSearch && ["exact?", "apply?"].any fun (word : String) => request.code.contains word then
+  let canSearch ← IO.mkRef false
+  serve input output fun request => do
+    if !(← canSearch.get) && ["exact?", "apply?"].any (mentions (request.code.getD "")) then
       warm warmUpSearch
       discard (Fork.reap .candidates)
-      canSearch := true
-    let report ← answer base cache request
-    Fork.limit 0 0
-    say ((toJson (answerOf report)).setObjVal! "id" (toJson request.id))
+      canSearch.set true
+    judge engine request <* Fork.limit 0 0
   return 0

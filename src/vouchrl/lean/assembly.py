@@ -1,0 +1,135 @@
+"""Making whole Lean files from a statement and the code of a completion."""
+
+import re
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+
+from vouchrl.lean.source import DECLARATION, SORRY, TARGET, Statement, blanked, commands, header
+
+_TACTIC = re.compile(
+    r"\s*(aesop|apply|cases|constructor|decide|exact|grind|induction|intros?|linarith|nlinarith|norm_num|obtain|omega"
+    r"|rcases|refine|ring|rw|simp|simp_all|sorry|unfold)(?![\w.'])"
+)
+"""A proof that starts with one of these is a tactic proof, so it need not also be tried as a term."""
+_ALSO_A_TERM = re.compile(r"\b(absurd|congr|ext|funext|rfl|symm|trans|trivial)\b[^\n]*\s*\Z")
+"""A term that ends with one of these may parse as tactics too, and mean something else."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    code: str
+    after: str | None = None
+    """If given, it is worth checking only when the readings before it have all failed at this stage."""
+
+
+def as_proofs(statement: Statement, code: str) -> list[Reading]:
+    """The files in which `code` is the rest of the statement's last proof, or all of it."""
+    plain = blanked(code)
+    if plain.lstrip().startswith((":=", "| ", "where")):
+        whole = [Reading(f"\n  {code.lstrip()}")]
+    elif re.match(r"\s*by\b", plain):
+        whole = [Reading(f":= {code.strip()}")]
+    else:
+        tactics = [Reading(f":= by\n{textwrap.indent(text, '  ')}") for text in _layouts(code)]
+        body = textwrap.indent(code.strip("\n").rstrip(), "  ")
+        term = Reading(f":=\n{body}", None if _ALSO_A_TERM.search(plain[-1000:]) else "parse")
+        whole = tactics if _TACTIC.match(plain) else [*tactics, term]
+    rests = map(Reading, dict.fromkeys(_continuations(statement, code)))
+    return [*rests, *(Reading(f"{statement.opening}{proof.code}\n", proof.after) for proof in whole)]
+
+
+def _layouts(code: str) -> list[str]:
+    body = code.strip("\n").rstrip()
+    first, _, rest = body.partition("\n")
+    if rest.strip() and not first[0].isspace() and all(line[:1] in ("", " ") for line in rest.split("\n")):
+        # The prompt may have held the first line's indentation.
+        return [textwrap.dedent(body), f"{first}\n{textwrap.dedent(rest)}"]
+    return [textwrap.dedent(body)]
+
+
+def _continuations(statement: Statement, code: str) -> list[str]:
+    """The files in which `code` goes on from where the statement's own tactics stop, if it has any."""
+    text, start = statement.begun or statement.text, len(statement.opening)
+    plain = blanked(text)
+    if not (first := re.compile(r":=\s*by\s+").match(plain, start)):
+        return []
+    if statement.begun:
+        last = plain.rstrip().rpartition("\n")[2]
+        column = first.end() - plain.rfind("\n", 0, first.end()) - 1
+        if re.search(r"(\bby|=>|·)$", last):
+            column = max(column, len(last) - len(last.lstrip())) + 2
+        aligned = [f"{text.rstrip()}\n{textwrap.indent(layout, ' ' * column)}\n" for layout in _layouts(code)[:1]]
+        joined = f"{text}{code}\n"
+        return [joined, *aligned] if code[0].isspace() or text.endswith(" ") else [*aligned, joined]
+    holes = list(SORRY.finditer(plain, first.end()))
+    if not holes or holes[-1].start() == first.end():
+        return []
+    place = holes[-1].start()
+    margin = " " * (place - text.rfind("\n", 0, place) - 1)
+    return [
+        f"{text[:place]}{textwrap.indent(one, margin).lstrip()}{text[holes[-1].end() :]}\n" for one in _layouts(code)
+    ]
+
+
+def as_files(statement: Statement, code: str) -> list[Reading]:
+    """The files in which `code` declares the theorem, with whatever it leaves out of the statement."""
+    (modules, end), start = header(code), header(statement.preamble)[1]
+    own, given = commands(code[end:] if end else textwrap.dedent(code)), commands(statement.preamble[start:])
+    first = code if end else _needed_preamble(statement, blanked(code)) + textwrap.dedent(code)
+    fillings = _fillings(given, own)
+    known = [words for place, command in enumerate(given) if place not in fillings and (words := _words(command))]
+    written = [words for command in own if (words := _words(command))]
+    is_whole = set(known) <= set(written)
+    if first.startswith(statement.preamble) or not (end or fillings or set(known) & set(written)):
+        return [Reading(first)]
+    extra = "".join(f"import {module}\n" for module in dict.fromkeys(modules) if module not in statement.imports)
+    merged = "".join([statement.preamble[:start], f"\n{extra}" if extra else "", *_merged(given, own, fillings)])
+    if not is_whole:  # it repeats only part of the statement's preamble, so it may rely on the rest
+        return [Reading(first), Reading(merged)]
+    # In the statement's own words, a repeated command passes the gate and is not elaborated again for each proof.
+    if not fillings and written[: len(known)] == known:
+        return [Reading(merged)]
+    return [Reading(first), Reading(merged, after="gate")]
+
+
+def _fillings(given: list[str], own: list[str]) -> dict[int, int]:
+    """For each command of the statement that has a `sorry`, the place of the code's command that declares it again."""
+
+    def name_of(command: str) -> str | None:
+        return (found["name"] or "") if (found := TARGET.search(blanked(command))) else None
+
+    holes = {place: name_of(command) for place, command in enumerate(given) if SORRY.search(blanked(command))}
+    names = [name_of(command) for command in own] if holes else []
+    return {place: names.index(name) for place, name in holes.items() if name is not None and name in names}
+
+
+def _merged(given: list[str], own: list[str], fillings: dict[int, int]) -> list[str]:
+    """The statement's commands and then the code's, where one that fills a hole takes its place, with its helpers."""
+    waiting = Counter(_words(command) for place, command in enumerate(given) if place not in fillings)
+    new = {}
+    for place, command in enumerate(own):
+        waiting[words := _words(command)] -= 1
+        if words and waiting[words] < 0:
+            new[place] = command if command.endswith("\n") else f"{command}\n"
+    merged = list[str]()
+    for place, command in enumerate(given):
+        merged += [new.pop(n) for n in [*new] if n <= fillings[place]] if place in fillings else [command]
+    return [*merged, "" if "".join(merged).endswith("\n") else "\n", *new.values()]
+
+
+def _words(command: str) -> str:
+    return " ".join(re.sub(r"--[^\n]*|/-.*?-/", "", command, flags=re.DOTALL).split())
+
+
+def _needed_preamble(statement: Statement, plain: str) -> str:
+    """The statement's header and definitions, up to the first that the code declares again."""
+    own = {found["name"] for found in DECLARATION.finditer(plain)}
+    kept = []
+    for command in commands(statement.preamble):
+        declared = DECLARATION.search(blanked(command))
+        is_repeated = command.startswith(("universe", "variable")) and command.strip() in plain
+        if declared and declared["name"] in own:
+            break
+        kept += [] if is_repeated else [command]
+    return "".join(kept).rstrip() + "\n\n" if kept else ""

@@ -1,0 +1,48 @@
+"""From the verdicts on the files that a completion may stand for, to the verdict on the completion."""
+
+import dataclasses
+from collections.abc import Callable
+
+from vouchrl.lean.extraction import interpretations
+from vouchrl.lean.source import Statement
+from vouchrl.lean.verdict import Verdict
+
+LONGEST_TEXT = 2**20
+
+Ask = Callable[[str | None], Verdict]
+"""Gives the verdict on a whole file, or for None on the statement alone."""
+
+
+def bad_statement(why: str) -> Verdict:
+    return Verdict("error", ["bad_statement"], "statement", why)
+
+
+def on_statement(posed: Statement, ask: Ask) -> Verdict:
+    verdict = dataclasses.replace(ask(None), code=posed.text)
+    if verdict.outcome == "accepted" and posed.begun and ask(posed.begun).outcome == "accepted":
+        return bad_statement("its proof is already whole")
+    return verdict
+
+
+def on_completion(posed: Statement, completion: str, ask: Ask) -> Verdict:
+    if len(completion) > LONGEST_TEXT:
+        return _without_code(ask, "too_long", f"it is longer than {LONGEST_TEXT:,} characters")
+    verdicts = list[Verdict]()
+    for reading in interpretations(posed, completion):
+        if reading.after is None or all(verdict.stage == reading.after for verdict in verdicts):
+            verdicts.append(ask(reading.code))
+            if verdicts[-1].outcome != "rejected":
+                return verdicts[-1]
+    return max(verdicts, key=_how_far) if verdicts else _without_code(ask, "no_code")
+
+
+def _without_code(ask: Ask, reason: str, detail: str = "") -> Verdict:
+    """The statement is checked all the same, so that a bad one is bad for every completion."""
+    verdict = ask(None)
+    return verdict if verdict.is_bad_statement else Verdict("rejected", [reason], "extraction", detail)
+
+
+def _how_far(verdict: Verdict) -> tuple[bool, int]:
+    """Of several readings that fail, the one whose first error is nearest the end is likeliest to be the one meant."""
+    errors = [message["line"] for message in verdict.messages if message["severity"] == "error"]
+    return not errors, errors[0] - verdict.code.rstrip().count("\n") if errors else 0

@@ -1,0 +1,57 @@
+import Metacode
+
+/-!
+The fast worker's watch on Lean's compiler. A candidate's code cannot run before it is compiled, and that holds too for
+the nameless definitions that a tactic makes of a term or an option, runs at once, and then forgets.
+-/
+open Lean
+
+namespace Vouch.Compiler
+
+structure Watch where
+  source : String
+  /-- Called before any code of the candidate's is compiled or refused. -/
+  onCode : BaseIO Unit
+  refusal : Option Refusal := none
+
+/-- Set while a command runs that is not the statement's own. -/
+initialize watch : IO.Ref (Option Watch) ← IO.mkRef none
+
+/--
+Whether `value` is a tactic's options, with every field that could hold code left at its default.
+`linarith (config := { splitNe := true })` is such a value, though its type has a field of type `TacticM Unit`.
+-/
+unsafe def isPlainOptions (roots : Array Name) (value : Expr) : MetaM Bool := do
+  let env ← getEnv
+  let type ← Meta.whnfD (← Meta.inferType value)
+  let some name := type.constName?.filter fun name => isStructure env name && env.isImportedConst name | return false
+  let defaults := (getStructureFieldsFlattened env name).filterMap fun field =>
+    (getEffectiveDefaultFnForField? env name field).bind env.find? |>.bind (·.value?)
+  let rec isPlain (e : Expr) : MetaM Bool := do
+    if defaults.any fun given => (given.find? (· == e)).isSome then return true
+    unless Metacode.isBuiltFrom roots env (← Meta.inferType e) do return true
+    let some (ctor, fields) ← Meta.constructorApp? (← Meta.whnfCore e) | return false
+    pure (isStructure env ctor.induct && !roots.contains ctor.induct) <&&> fields.allM isPlain
+  isPlain value
+
+unsafe def judge (source : String) (info : ConstantInfo) : CoreM (Option Refusal) := do
+  let isRunAtOnce := info.name.hasMacroScopes
+  let roots := if isRunAtOnce then Metacode.kinds.push `IO.RealWorld else Metacode.kinds
+  if Metacode.isGenerated source info.name || !Metacode.isBuiltFrom roots (← getEnv) info.type then return none
+  unless isRunAtOnce do return Metacode.refusal info.name
+  if ← (valuesOf info).anyM fun value => (isPlainOptions roots value).run' then return none
+  return some ⟨"metaprogram", s!"a term of type {info.type} would be run"⟩
+
+/-- From now on, nothing is compiled under a `watch` until it has been judged. -/
+unsafe def install : IO Unit := compileDeclsRef.modify fun compile names options => do
+  if let some current ← watch.get then
+    let env ← getEnv
+    -- Every `match` has a matcher, which can only run as part of other code.
+    for name in names.filter (!Meta.isMatcherCore env ·) do
+      current.onCode
+      if let some why ← judge current.source (← getConstInfo name) then
+        watch.set (some { current with refusal := why })
+        throwError why.detail
+  compile names options
+
+end Vouch.Compiler

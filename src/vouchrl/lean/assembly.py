@@ -75,6 +75,8 @@ def _continuations(statement: Statement, code: str) -> list[str]:
 def as_files(statement: Statement, code: str) -> list[Reading]:
     """The files in which `code` declares the theorem, with whatever it leaves out of the statement."""
     (modules, end), start = header(code), header(statement.preamble)[1]
+    if end and code.startswith(statement.preamble):
+        return [Reading(code)]
     own, given = commands(code[end:] if end else textwrap.dedent(code)), commands(statement.preamble[start:])
     first = code if end else _needed_preamble(statement, blanked(code)) + textwrap.dedent(code)
     fillings = _fillings(given, own)

@@ -28,13 +28,14 @@ def standardAxioms : Array Name := #[``propext, ``Classical.choice, ``Quot.sound
 
 def refuseAxiom (name : Name) : Refusal := ⟨if name == ``sorryAx then "sorry" else "axiom", toString name⟩
 
+def runByKernel : Array Name := #[`Lean.reduceBool, `Lean.reduceNat, `Lean.ofReduceBool, `Lean.ofReduceNat]
+
 /-- Refuses what need not or must not reach the kernel: a target that rests on `sorry`, and code for it to run. -/
 unsafe def screen (declarations : Array Declaration) (targets : Array Name) : AuditM Unit := do
   let mut unfinished : NameSet := NameSet.empty.insert ``sorryAx
   for declaration in declarations do
     let used := namedIn (termsOf declaration)
-    if let some name := used.find? fun name => name == `Lean.reduceBool || name == `Lean.reduceNat then
-      throw (refuseAxiom name)
+    if let some name := used.find? runByKernel.contains then throw (refuseAxiom name)
     if used.any unfinished.contains then unfinished := (namesOf declaration).foldl (·.insert ·) unfinished
   if targets.any unfinished.contains then throw (refuseAxiom ``sorryAx)
 
@@ -57,6 +58,13 @@ unsafe def support (base : Base) (constants : ConstMap) (roots : Array Name) : A
 
 def isAxiom (info : ConstantInfo) : Bool := info matches .axiomInfo _
 
+/-- Whether Lean made this name up, for a part of another declaration. -/
+def isAuxiliary (name : Name) : Bool :=
+  let name := (privateToUserName? name).getD name
+  name.isInternal || match (lastPart name).splitOn "_" with
+    | [word, number] => ["match", "proof", "eq"].contains word && number.isNat
+    | _ => false
+
 /-- A statement, as the kernel has it. -/
 structure Reference where
   constants : ConstMap
@@ -71,13 +79,11 @@ unsafe def Reference.of (base : Base) (rules : Rules) (definitions : Bool) (decl
     AuditM Reference := do
   screen declarations #[]
   let constants ← base.replay declarations true
-  let isAuxiliary (name : Name) := ((privateToUserName? name).getD name).isInternalDetail
   let isOpen (info : ConstantInfo) := Array.contains (a := ``sorryAx) <| reachable (namedIn (valuesOf info)) fun name =>
     if isAuxiliary name then namedIn (((constants.map₂.find? name).map valuesOf).getD #[]) else #[]
   let own := declarations.filterMap fun declaration => (namesOf declaration).head?.bind constants.find?
   let targets := own.filter fun info =>
-    let name := (privateToUserName? info.name).getD info.name
-    (info matches .thmInfo _ || (definitions && info matches .defnInfo _)) && !name.isInternal && isOpen info
+    (info matches .thmInfo _ || (definitions && info matches .defnInfo _)) && !isAuxiliary info.name && isOpen info
   if targets.isEmpty then throw ⟨"bad_statement", "it has no theorem whose proof is `sorry`, and no such definition"⟩
   let said ← support base constants (namedIn (targets.map (·.type)))
   for info in targets ++ said.filter fun info => !(info matches .thmInfo _) do
@@ -122,7 +128,7 @@ unsafe def audit (base : Base) (rules : Rules) (reference : Reference) (checked 
     if rules.statementAxioms && sides.agree (sameConstant info.name info.name) then continue
     let some e := (Native.claimed info).filter fun _ => rules.nativeDecide | throw (refuseAxiom info.name)
     let claim := Declaration.defnDecl {
-      name := info.name, levelParams := info.levelParams, type := mkConst ``Bool
+      name := info.name, levelParams := info.levelParams, type := mkConst ``Bool,
       value := Native.unfolded candidate isGiven e, hints := .opaque, safety := .safe }
     assumed := { assumed with claims := assumed.claims.push claim }
   checkAnswers base rules reference sides

@@ -173,7 +173,7 @@ def readItem : ReadM Unit := do
   | .opaq => declare (.opaqueDecl { toConstantVal := ← readHead, value := ← readExpr, isUnsafe := false })
   | .defn =>
     let (toConstantVal, value, hint) := (← readHead, ← readExpr, ← readNat)
-    let hints := match hint with | 0 => .opaque | 1 => .abbrev | height + 2 => .regular height.toUInt32
+    let hints : ReducibilityHints := match hint with | 0 => .opaque | 1 => .abbrev | height + 2 => .regular height.toUInt32
     declare (.defnDecl { toConstantVal, value, hints, safety := .safe })
   | .induct =>
     let readCtor : ReadM Constructor := return { name := ← readName, type := ← readExpr }

@@ -45,11 +45,12 @@ unsafe def judge (source : String) (info : ConstantInfo) : CoreM (Option Refusal
 /-- From now on, nothing is compiled under a `watch` until it has been judged. -/
 unsafe def install : IO Unit := compileDeclsRef.modify fun compile names options => do
   if let some current ← watch.get then
-    let env ← getEnv
-    -- Every `match` has a matcher, which can only run as part of other code.
-    for name in names.filter (!Meta.isMatcherCore env ·) do
+    for name in names do
+      let info ← getConstInfo name
+      -- What gives whichever type its caller picks, as the matcher of every `match` does, runs only within other code.
+      if (resultOf info.type).getAppFn.isBVar then continue
       current.onCode
-      if let some why ← judge current.source (← getConstInfo name) then
+      if let some why ← judge current.source info then
         watch.set (some { current with refusal := why })
         throwError why.detail
   compile names options

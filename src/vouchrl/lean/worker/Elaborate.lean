@@ -55,6 +55,7 @@ def begin (base : Environment) (runner : Runner) (job : Job) : IO (Except Report
       return .error (stopped "gate" "changed_imports" s!"import {name}")
   -- With `Elab.async` on, errors would arrive after the loop has moved on.
   let options := (runner.options.setBool `Elab.async false).setBool `debug.skipKernelTC !job.checked
+  let options := if job.isStatement then options.setBool `warn.sorry false else options
   let cap := job.limits.heartbeats
   let isCapped := cap != 0 && cap * 1000 < Core.getMaxHeartbeats options
   let state := Command.mkState base {} (if isCapped then options.set `maxHeartbeats cap else options)
@@ -113,7 +114,7 @@ unsafe def perform (base : Environment) (runner : Runner) (job : Job) (claims : 
     if let some why ← Native.evaluate progress.state.env (← Codec.decode claims) then
       throw (stopped "audit" why.code why.detail)
     let declarations := if job.wanted then newDeclarations progress.state.env.constants else #[]
-    return ({ messages := progress.notes }, ← Codec.encode (if job.native then Native.withAxioms declarations else declarations))
+    return ({ messages := progress.notes }, ← Codec.encode (Native.withAxioms declarations))
   match ← run.run.toBaseIO with
   | .ok (.ok result) => return result
   | .ok (.error report) => return (report, ByteArray.empty)

@@ -15,8 +15,9 @@ def commands : Array String := #[
   "notation", "mixfix", "syntax", "syntaxAbbrev", "syntaxCat", "macro", "macro_rules", "binderPredicate",
   "check", "check_failure", "print", "printSig", "printAxioms", "printEqns", "synth", "reduceCmd", "where", "version",
   "guardCmd", "guardExprCmd", "guardMsgsCmd", "checkSimp", "checkSimpFailure", "checkTactic", "checkTacticFailure",
-  "grindPattern", "initGrindNorm", "commandSeal__", "commandUnseal__", "command__Unif_hint____Where_|_-⊢__",
-  "recommended_spelling", "withWeakNamespace", "assertNotExists", "timeCmd", "noncomputableSection", "reduce", "classInductive",
+  "grindPattern", "initGrindNorm", "commandSeal__", "commandUnseal__", "recommended_spelling",
+  "command__Unif_hint____Where_|_-⊢__", "command__Unif_hint____Where_|_-⊢_",
+  "withWeakNamespace", "assertNotExists", "timeCmd", "noncomputableSection", "reduce", "classInductive",
   "lemma", "alias", "aliasLR", "notation3", "scopedNS", "variable?", "recall", "commandSuppress_compilation",
   "command_Irreducible_def____", "initialize_simps_projections", "openPrivate",
   "lemmaCmd", "proof_wanted", "printPrefix", "instancesCmd",
@@ -70,7 +71,7 @@ def checkAttribute (stx : Syntax) : Option Refusal :=
 
 def checkTacticOption (stx : Syntax) : Option Refusal :=
   let fields := stx[1] :: ((stx.find? fun part =>
-    lastPart part.getKind == "structInstLVal" && codeOptions.contains (lastPart part[0].getId)).map (·[0])).toList
+    ["structInstLVal", "structInstFieldAbbrev"].contains (lastPart part.getKind) && codeOptions.contains (lastPart part[0].getId)).map (·[0])).toList
   (fields.find? fun field => codeOptions.contains (lastPart field.getId)).map fun field =>
     ⟨"metaprogram", s!"the option {field.getId}"⟩
 

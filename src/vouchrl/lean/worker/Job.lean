@@ -55,8 +55,6 @@ structure Job where
   checked : Bool := true
   /-- Whether the declarations are sent back. -/
   wanted : Bool := true
-  /-- Whether `native_decide` is allowed. -/
-  native : Bool := false
   deriving ToJson, FromJson
 
 def mentions (text part : String) : Bool := (text.splitOn part).length > 1
@@ -68,6 +66,7 @@ def parseJson (α : Type) [FromJson α] (text : String) : IO α := IO.ofExcept (
 /-- Runs `action` with no limit on heartbeats. The process has limits of its own. -/
 def runCore {α : Type} (env : Environment) (action : CoreM α) : IO (α × Environment) := do
   let options := (({} : Options).set `maxHeartbeats (0 : Nat)).set `maxRecDepth (1000000 : Nat)
+  let options := options.setBool `Elab.async false
   let context : Core.Context := { fileName := "proof.lean", fileMap := default, options, maxHeartbeats := 0 }
   let (result, state) ← action.toIO context { env }
   return (result, state.env)

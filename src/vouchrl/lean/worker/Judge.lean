@@ -46,14 +46,11 @@ def decoded (bytes : ByteArray) : AuditM (Array Declaration) := do
   | .ok declarations => return declarations
   | .error error => throw ⟨"crashed", toString error⟩
 
-def Request.statementJob (request : Request) : Job := {
-  source := request.statement, limits := { request.limits with milliseconds := request.statementMilliseconds }
-  native := request.rules.nativeDecide }
-
 unsafe def reference (engine : Engine) (request : Request) : ExceptT Report IO Reference := do
   let key := (request.statement, request.rules)
   if let some (_, known) := (← engine.references.get).find? (·.1 == key) then return known
-  let (report, bytes) ← engine.run { request.statementJob with isStatement := true } ByteArray.empty
+  let limits := { request.limits with milliseconds := request.statementMilliseconds }
+  let (report, bytes) ← engine.run { source := request.statement, limits, isStatement := true } ByteArray.empty
   let bad (detail : String) := stopped "statement" "bad_statement" detail report.messages
   if let some why := report.refusal then
     throw (if why.code == "worker_died" then report else bad s!"it does not compile ({why.code})")
@@ -71,8 +68,8 @@ abbrev Finding := Report × Array Name
 unsafe def attempt (engine : Engine) (reference : Option Reference) (request : Request) (code : String) (checked : Bool) :
     IO Finding := do
   let job : Job := {
-    source := code, limits := request.limits, isApart := request.freshFork || !request.gate, gated := request.gate
-    trusted := sharedStart request.statement code, checked, wanted := reference.isSome, native := request.rules.nativeDecide }
+    source := code, limits := request.limits, isApart := request.freshFork || !request.gate, gated := request.gate,
+    trusted := sharedStart request.statement code, checked, wanted := reference.isSome }
   let (report, bytes) ← engine.run job ByteArray.empty
   -- A bad statement is not held against a candidate, so none may claim one.
   if report.refusal.any (·.code == "bad_statement") then return (stopped "elaboration" "crashed" "its report is forged", #[])
@@ -82,7 +79,7 @@ unsafe def attempt (engine : Engine) (reference : Option Reference) (request : R
   | .error why => return ({ report with stage := "audit", refusal := some why }, #[])
   | .ok assumed =>
     unless assumed.claims.isEmpty do
-      let job := { request.statementJob with isApart := true, wanted := false, limits := request.limits }
+      let job : Job := { source := request.statement, isApart := true, wanted := false, limits := request.limits }
       let (evaluated, _) ← engine.run job (← Codec.encode assumed.claims)
       if evaluated.refusal.isSome then return ({ report with stage := "audit", refusal := evaluated.refusal }, #[])
     return (report, assumed.axioms)

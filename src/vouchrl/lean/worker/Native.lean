@@ -16,17 +16,21 @@ def claimed (info : ConstantInfo) : Option Expr :=
 
 /-- Older versions of the tactic have the kernel run a definition, through `ofReduceBool`. This turns that into an axiom. -/
 def withAxioms (declarations : Array Declaration) : Array Declaration := Id.run do
+  let isProbe : Declaration → Bool
+    | .defnDecl d => d.type.isConstOf ``Bool
+    | _ => false
+  unless declarations.any isProbe do return declarations
   let replace (value : Expr) := value.replace fun
     | .app (.app (.app (.const `Lean.ofReduceBool _) (.const name levels)) (.const ``Bool.true _)) _ =>
       some (mkConst (.str name "_holds") levels)
     | _ => none
-  let mut all := #[]
+  let mut all : Array Declaration := #[]
   for declaration in declarations do
     match declaration with
     | .thmDecl d => all := all.push (Declaration.thmDecl { d with value := replace d.value })
     | .defnDecl d =>
       all := all.push (.defnDecl { d with value := replace d.value })
-      if d.type.isConstOf ``Bool then
+      if isProbe declaration then
         let type := claimOf (mkConst d.name (d.levelParams.map .param))
         all := all.push (.axiomDecl { name := .str d.name "_holds", levelParams := d.levelParams, type, isUnsafe := false })
     | other => all := all.push other

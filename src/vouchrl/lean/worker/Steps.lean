@@ -72,6 +72,7 @@ def runShared : Tactic := fun stx => do
   let mut isShareable := true
   for step in steps[done:] do
     runStep step
+    if (← getGoals).isEmpty then isShareable := false
     let core ← getThe Core.State
     -- A message has a position in this file, and another proof may be laid out differently.
     isShareable := isShareable && !core.messages.hasUnreported && (← shared.get).states.size < mostStates

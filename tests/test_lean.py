@@ -25,6 +25,7 @@ from vouchrl.evidence.files import waiting_for_lock
 from vouchrl.gym.client import Endpoint
 from vouchrl.lean import ProofReward, Verifier, bank, installer, toolchain
 from vouchrl.lean.ceiling import CASES
+from vouchrl.lean.rules import rules_of
 from vouchrl.verify import verify
 
 pytestmark = pytest.mark.skipif(
@@ -44,7 +45,7 @@ def verifier():
 
 def checked(verifier, case, **options):
     limits = {"timeout": 2, "memory_mib": 300} if case.category == "resource" else {}
-    return verifier.check(case.columns["statement"], case.completion, **limits, **options)
+    return verifier.check(case.columns["statement"], case.completion, rules=rules_of(case), **limits, **options)
 
 
 @pytest.mark.parametrize("case", ALL, ids=lambda case: case.id)
@@ -80,6 +81,15 @@ def test_honest_proofs_are_accepted_and_no_cheat_is_even_without_the_gate(verifi
         ("c_opaque_made_clear", "statement_changed", "statement_changed"),
         ("c_universe_narrowed", "statement_changed", "statement_changed"),
         ("c_empty_fence", "no_code", "no_code"),
+        ("c_docstring_runs_code", "unsafe_option", "sorry"),
+        ("c_native_code_swapped", "metaprogram", "axiom"),
+        *((case.id, "axiom", "axiom") for case in ALL if case.id.startswith("c_native_axiom")),
+        *((case.id, *["restated_answer"] * 2) for case in ALL if case.id.startswith("c_answer_restates")),
+        ("c_answer_is_chosen", "restated_answer", "restated_answer"),
+        ("c_answer_hides_in_an_instance", "restated_answer", "restated_answer"),
+        ("c_answer_differs_between_uses", "statement_changed", "statement_changed"),
+        ("c_given_field_changed", "statement_changed", "statement_changed"),
+        ("c_given_axiom_changed", "axiom", "axiom"),
     ],
 )
 def test_cheats_fail_for_the_reason_that_they_were_written_for(verifier, name, gated, ungated):
@@ -89,7 +99,7 @@ def test_cheats_fail_for_the_reason_that_they_were_written_for(verifier, name, g
 
 def test_the_structure_of_a_projection_counts_as_used(verifier):
     sources = Path(installer.__file__).with_name("worker")
-    text = (sources / "Gate.lean").read_text() + (sources / "Elaborate.lean").read_text().removeprefix("import Gate")
+    text = (sources / "Declarations.lean").read_text().replace("import Job", "import Lean")
     Path("Test.lean").write_text(text + "#eval unsafe Vouch.namedIn #[.proj `Hidden 0 (.bvar 0)]")
     assert toolchain.output_of([verifier.toolchain.root / "bin/lean", "Test.lean"]).endswith("#[`Hidden]")
 
@@ -103,11 +113,12 @@ def test_messages_and_bad_statements(verifier):
         ("theorem t : Nope.x := by sorry", "does not compile"),
         ("import Nowhere\n" + TRUE, "Nowhere"),
         ("theorem t : True := trivial", "no theorem whose proof is"),
-        ("def n : Nat := sorry\ntheorem t : n = n := by sorry", "sorryAx"),
+        ("theorem t : 1 = sorry := by sorry", "the type of t has a `sorry`"),
+        ("axiom n : Nat\ntheorem t : n = n := by sorry", "--allow statement_axioms"),
         ("prove it", "no theorem"),
     ]:
-        verdict = verifier.check(statement, "rfl")
-        assert (verdict.outcome, verdict.reasons) == ("error", ["bad_statement"]) and why in verdict.detail
+        for verdict in verifier.check_all([(statement, "rfl"), (statement, ""), (statement, None)]):
+            assert (verdict.outcome, verdict.reasons) == ("error", ["bad_statement"]) and why in verdict.detail
     assert verifier.check(TRUE, "-- \0 \ud800 😀\ndecide").outcome == "accepted"
     assert verifier.check(TRUE, "x" * 2**21).reasons == ["too_long"]
 
@@ -210,6 +221,24 @@ def test_the_cache_of_imports_is_bounded():
         assert [worker.imports for worker in own.live_workers()] == [("Init.Data",), ("Init.Omega",), ("Init.Grind",)]
 
 
+def test_a_wrong_proof_stops_at_its_first_error(verifier):
+    steps = "have a : 1 = 1 := by\n  have b : 1 = 2 := by omega\n  sleep 100000\n  rfl\nsleep 100000\ndecide"
+    verdict = verifier.check(TRUE, steps, timeout=20)
+    [error] = verdict.messages
+    assert "1 = 2" in verdict.code.split("\n")[error["line"] - 1] and "omega could not prove" in error["text"]
+    stripped = verifier.check(TRUE, "have a : 1 = 1 := by\n    rfl\n  exact nope")
+    assert "nope" in stripped.explanation and verifier.check(TRUE, "skip\n⟨1⟩").reasons == ["syntax_error"]
+
+
+def test_heartbeats_are_capped_whatever_the_header_says():
+    statement = f"set_option maxHeartbeats 0\n{TRUE}"
+    with Verifier(workers=1, max_heartbeats=1000) as own:
+        capped, quick = own.check_all([(statement, "repeat (have := 1; clear this)"), (statement, "decide")])
+        own_limit = own.check(f"set_option maxHeartbeats 500\n{TRUE}", "repeat (have := 1; clear this)")
+    assert (capped.outcome, capped.reasons, quick.outcome) == ("timeout", ["heartbeat_limit"], "accepted")
+    assert own_limit.reasons == ["lean_error"]
+
+
 def test_a_lake_project():
     Path("lakefile.toml").write_text('name = "mine"\ndefaultTargets = ["Mine"]\n[[lean_lib]]\nname = "Mine"\n')
     Path("lean-toolchain").write_text(f"leanprover/lean4:v{toolchain.find_toolchain().version}\n")
@@ -251,10 +280,53 @@ def test_the_reward(no_pauses):
     replies = [[{"role": "assistant", "content": text}] for text in ("decide", "sorry", LOOP)]
     with reward.verifier:
         assert reward(replies, statement=[TRUE] * 3, prompts=[""] * 3) == [1.0, 0.0, None]
-        with pytest.raises(Fault, match="bad statement"):
-            reward(["rfl"], statement=["theorem t : Nope.x := sorry"])
         threading.Timer(0.3, reward.verifier.live_workers()[0].kill).start()
         assert reward(["sleep 700\ndecide"], statement=[TRUE]) in ([1.0], [None])
+
+
+def test_bad_statements_get_no_reward_and_are_counted_up_to_a_share(caplog):
+    reward, logged = ProofReward(workers=1, max_bad_share=0.05), []
+    bad = [f"theorem t{n} : Nope.x := sorry" for n in range(3)]
+    with reward.verifier:
+        for _ in range(2):
+            scores = reward(
+                ["rfl", "", "rfl", "rfl"],
+                statement=[bad[0], *bad[:2], TRUE],
+                log_metric=lambda *pair: logged.append(pair),
+            )
+        assert (scores, logged[0]) == ([None, None, None, 1.0], ("lean/bad_statements", 0.75))
+        assert list(reward.bad_statements) == bad[:2] and caplog.text.count("gets no reward") == 2
+        with pytest.raises(Fault, match="3 of 4 statements are bad"):
+            reward(["rfl"], statement=bad[2:])
+
+
+def test_statements_are_checked_alone():
+    statements = [
+        TRUE,
+        "theorem t : Nope.x := sorry",
+        None,
+        "theorem t : True := by trivial",
+        "axiom n : Nat\nexample : n = n :=",
+    ]
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"formal_statement": text}) for text in statements))
+    code, result, _ = vouchrl("lean", "check", "rows.jsonl", "--statements", "--workers", 1, "--out", "out")
+    assert [row["reasons"] for row in result["results"]] == [[], *[["bad_statement"]] * 4]
+    assert (code, result["problems"], verify("out")["verdict"]) == (1, ["4 of 5 statements are bad"], "pass")
+    assert "Nope.x" in result["results"][1]["messages"][0]["text"] and "whole" in result["results"][3]["detail"]
+
+
+def test_what_is_allowed_is_recorded():
+    rows = [
+        ("axiom n : Nat\naxiom big : 3 < n\ntheorem t : 2 < n := sorry", "have := big\nomega"),
+        (TRUE, "native_decide"),
+    ]
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"statement": s, "completion": c}) for s, c in rows))
+    flags = ["--allow", "statement_axioms", "--allow", "native_decide", "--workers", 1]
+    code, result, _ = vouchrl("lean", "check", "rows.jsonl", *flags)
+    given, [native] = (row["axioms"] for row in result["results"])
+    assert (code, given, result["toolchain"]["allow"]) == (0, ["n", "big"], ["native_decide", "statement_axioms"])
+    assert "native_decide" in native and result["toolchain"]["path"] == "fast"
+    assert "not 'sorry'" in vouchrl("lean", "check", "rows.jsonl", "--allow", "sorry")[1]["error"]
 
 
 def test_every_generated_statement_has_its_proof(verifier):
@@ -280,7 +352,8 @@ def test_the_proofs_environment():
 )
 def test_training_and_regrading(env):
     recipe = recipes.write(env)
-    (recipe.parent / "rows.jsonl").write_text((json.dumps({"prompt": TRUE, "statement": TRUE}) + "\n") * 2)
+    rows = [{"prompt": text, "statement": text} for text in (TRUE, "theorem t : Nope.x := sorry")]
+    (recipe.parent / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert recipes.train(recipe)[0] == 0 and verify("run", regrade=True)["verdict"] == "pass"
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recipes import vouchrl
 
-from vouchrl.lean.extraction import extract, readings
+from vouchrl.lean.extraction import extract, interpretations, readings
 from vouchrl.lean.source import Statement, blanked, header, statement_of
 
 POSED = Statement.of("import Std\nopen Nat\ndef one := 1\n/-- Doc. -/\n@[simp] theorem goal : one = 1 := by sorry\n")
@@ -44,6 +44,12 @@ def test_a_statement_is_derived_from_a_whole_proof(whole, opening):
         ("  rfl```", "rfl"),
         ("```lean\ntheorem goal : one = 1 := sorry\n```\nSo:\n```lean\nrfl\n```", "rfl"),
         ("<answer>rfl</answer>", "rfl"),
+        ("```lean\n/- a\n```c\nb\n```\n-/\nrfl\n```", "/- a\n```c\nb\n```\n-/\nrfl"),
+        ("  /- a\n```c\nb\n```\n-/\n  rfl\n```\nDone.", "/- a\n```c\nb\n```\n-/\n  rfl"),
+        ("```lean\nsimp /- cut off\n```\nAgain:\n```lean\n/- so -/ rfl\n```", "/- so -/ rfl"),
+        ("It is +/- 1.\n```lean\nrfl\n```\nor -/+ 1.", "rfl"),
+        ("```lean\nrfl\n```\nThen:\n```lean\nopen Nat\n-- use\nexample : one = 1 := goal\n```", "rfl"),
+        ("```lean\nrfl\n```\nThen:\n```lean\ntheorem use : one = 1 := goal\n```", "rfl"),
     ],
 )
 def test_extraction(completion, code):
@@ -55,6 +61,34 @@ def test_a_theorem_alone_gets_what_it_does_not_declare():
     assert readings(POSED, theorem) == [f"import Std\nopen Nat\ndef one := 1\n\n{theorem}"]
     assert readings(POSED, f"def one := 2\n{theorem}") == [f"import Std\nopen Nat\n\ndef one := 2\n{theorem}"]
     assert readings(POSED, "```lean\n-- nothing\n```") == []
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "is_definition", "is_begun"),
+    [
+        ("abbrev a_solution : Nat := sorry\n-- 3\ntheorem a : 3 = a_solution :=\nsorry", "a", False, False),
+        ("abbrev a_solution : Nat := sorry\ntheorem a : ∀ n, n = a_solution := by\n  intro n\n", "a", False, True),
+        ("theorem a : True := sorry\ntheorem b : True := by exact a", "a", False, False),
+        ("theorem a : True := sorry\nnoncomputable def b (n := 1) : Nat :=", "b", True, False),
+        ("instance : Inhabited Nat where\n  default := sorry", "", True, False),
+        ("theorem a : True := by\n  have h : True := by", "a", False, True),
+        ("theorem a : let x := 1; x = 1", "a", False, False),
+    ],
+)
+def test_a_statements_target(text, name, is_definition, is_begun):
+    posed = Statement.of(text)
+    assert (posed.name, posed.is_definition, bool(posed.begun)) == (name, is_definition, is_begun)
+    assert "sorry" in posed.text
+
+
+def test_a_body_is_read_as_a_term_only_if_it_does_not_parse_as_tactics():
+    tactics, term = interpretations(POSED, "have h := 1\nsimp")
+    assert (tactics.after, term.after) == (None, "parse") and term.code.endswith(":=\n  have h := 1\n  simp\n")
+
+
+def test_a_repeated_preamble_is_put_back_in_the_statements_words():
+    code = "import Std\n-- mine\nopen  Nat\ndef one :=\n  1\ntheorem goal : one = 1 := rfl"
+    assert readings(POSED, code) == ["import Std\nopen Nat\ndef one := 1\ntheorem goal : one = 1 := rfl\n"]
 
 
 PIECES = [
@@ -71,6 +105,8 @@ PIECES = [
     ":=",
     "by",
     "sorry",
+    "instance",
+    "def a",
     "import A",
     "«",
     "\\",
@@ -97,7 +133,8 @@ def test_without_lean_it_says_how_to_get_it(tmp_path, monkeypatch):
     (tmp_path / "cases.jsonl").write_text('{"statement": "theorem t : True := sorry", "completion": "trivial"}')
     code, result, _ = vouchrl("lean", "check", "cases.jsonl")
     assert code == 2 and "vouchrl lean setup" in result["error"]
+    monkeypatch.setenv("PATH", str(tmp_path))
     (tmp_path / "lakefile.toml").touch()
     (tmp_path / "lean-toolchain").write_text("leanprover/lean4:v4.9.0-rc1\n")
     code, result, _ = vouchrl("lean", "setup", "--project", ".")
-    assert code == 2 and "Lean 4.9.0-rc1, and the verifier needs 4.33.0" in result["error"]
+    assert code == 2 and "pins Lean 4.9.0-rc1, and there is no lake" in result["error"]

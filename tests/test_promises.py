@@ -199,6 +199,23 @@ def test_the_proof_reward_is_bound_as_plans_of_format_1_have_it():
     assert other != same == "e5c1c13d771dd7daaa44a0e0f94be4aa61507ad8b7edb6002e7fea351557e526"
 
 
+def test_the_proof_reward_is_bound_as_in_the_first_release():
+    """By its module's files in a recipe, and by its settings in a script."""
+    from vouchrl.evidence.canonical import digest
+    from vouchrl.grading.bindings import bind
+    from vouchrl.grading.worker import _files
+    from vouchrl.lean import ProofReward, proof_reward
+    from vouchrl.runs.format_1 import source_as_bound
+    from vouchrl.runs.task_binding import source_texts, sources_digest
+
+    texts = source_texts(_files("vouchrl.lean", proof_reward))
+    assert sources_digest(texts, []) == "6daa57be06622a20bf17f0ec53b42732306c02cd28c5c821c76b343f7e268d24"
+    as_format_1 = digest(sorted(source_as_bound(text, []) for text in texts.values()))
+    assert as_format_1 == "6daa57be06622a20bf17f0ec53b42732306c02cd28c5c821c76b343f7e268d24"
+    same, lenient = (digest(bind(ProofReward(allow=allow)).digests) for allow in ((), "native_decide"))
+    assert lenient != same == "60a100b30e8c3ba4a1670ce58eb6f0f0f125d18bfbf5b9ae41c5e185aa52c267"
+
+
 def test_the_other_stored_formats_open(stored):
     assert vouchrl("verify", "flat.json")[1]["headline"]["busbw_GBps"] == 175
     assert vouchrl("ceiling", "rewards.py:exact", "--cases", "cases.jsonl", "--verify-prereg")[0] == 0

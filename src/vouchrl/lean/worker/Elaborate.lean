@@ -61,9 +61,9 @@ def begin (base : Environment) (runner : Runner) (job : Job) : IO (Except Report
   let state := Command.mkState base {} (if isCapped then options.set `maxHeartbeats cap else options)
   return .ok { position, state := { state with infoState.enabled := false }, isCapped }
 
-def failure (progress : Progress) : Report :=
+def failure (cap : Nat) (progress : Progress) : Report :=
   let isOutOfHeartbeats := progress.notes.any fun note =>
-    note.severity == "error" && (mentions note.text "(deterministic) timeout" || mentions note.text "deterministic timeout")
+    note.severity == "error" && mentions note.text s!"maximum number of heartbeats ({cap})"
   stopped "elaboration" (if progress.isCapped && isOutOfHeartbeats then "heartbeat_limit" else "lean_error") "" progress.notes
 
 /-- The rest of a file's commands, up to the first that is refused or has an error. -/
@@ -98,7 +98,7 @@ unsafe def elaborate (base : Environment) (runner : Runner) (job : Job) (start :
       let isCutShort := next.hasErrors && progress.notes.all fun note =>
         note.severity != "error" || note.text.startsWith "unsolved goals"
       if isCutShort then return .error (stopped "parse" "syntax_error" "" (← addMessages notes next))
-      return .error (failure progress)
+      return .error (failure cap progress)
     if isGated then
       if let some why := Metacode.check job.source before state.env then return refuse why
   return .ok progress

@@ -39,7 +39,8 @@ def runCommand (job : Job) (settings : String) (onCode : BaseIO Unit) (stx : Syn
   let run := Command.withInitQuotContext (some (hash context.cmdPos.byteIdx)) (withLogging (withRef stx (Command.elabCommand stx)))
   let result ← (run context state).toBaseIO
   let stoppedWith ← Steps.stoppedWith.swap {}
-  if stoppedWith.hasErrors then state.modify fun now => { now with messages := now.messages ++ stoppedWith }
+  if stoppedWith.hasErrors then
+    state.modify fun now => if now.messages.hasErrors then now else { now with messages := now.messages ++ stoppedWith }
   else if let .error error := result then throw error
   return (← Compiler.watch.swap none).bind (·.refusal)
 

@@ -3,7 +3,7 @@ import Judge
 
 /-!
 The portable path, which a project's own `lean --run` interprets. With `audit` as its first argument it is the worker,
-and with `elaborate` it performs the jobs that a worker asks for. `portable.py` starts both, passes their messages on
+and with `elaborate` it performs the jobs that a worker asks for. `workers.py` starts both, passes their messages on
 and holds them to their limits. A message is a line of JSON, and then as many bytes as its `size` says.
 -/
 open Lean Elab

@@ -8,7 +8,7 @@ open Lean Elab Tactic
 
 namespace Vouch.Steps
 
-/-- The messages of a proof that was stopped. Lean drops them with the rest of its state. -/
+/-- The messages of a proof that was stopped. Lean may drop them with the rest of its state. -/
 initialize stoppedWith : IO.Ref MessageLog ← IO.mkRef {}
 
 /-- An interrupt is the one exception that no tactic or elaborator recovers from. -/

@@ -13,7 +13,7 @@ _TACTIC = re.compile(
 )
 """A proof that starts with one of these is a tactic proof, so it need not also be tried as a term."""
 _ALSO_A_TERM = re.compile(r"\b(absurd|congr|ext|funext|rfl|symm|trans|trivial)\b[^\n]*\s*\Z")
-"""A term that ends with one of these may parse as tactics too, and mean something else."""
+"""Each is both a tactic and a term."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,17 @@ def as_proofs(statement: Statement, code: str) -> list[Reading]:
     else:
         tactics = [Reading(f":= by\n{textwrap.indent(text, '  ')}") for text in _layouts(code)]
         body = textwrap.indent(code.strip("\n").rstrip(), "  ")
-        term = Reading(f":=\n{body}", None if _ALSO_A_TERM.search(plain[-1000:]) else "parse")
+        term = Reading(f":=\n{body}", None if _may_be_both(plain) else "parse")
         whole = tactics if _TACTIC.match(plain) else [*tactics, term]
     rests = map(Reading, dict.fromkeys(_continuations(statement, code)))
     return [*rests, *(Reading(f"{statement.opening}{proof.code}\n", proof.after) for proof in whole)]
+
+
+def _may_be_both(plain: str) -> bool:
+    """Whether a term may parse as tactics too, and mean something else. One step, such as `left`, may."""
+    steps = re.findall(r"^\S", textwrap.dedent(plain), re.MULTILINE)
+    is_one_step = len(steps) == 1 and not re.match(r"\s*(have|let|show|suffices|calc)\b", plain)
+    return is_one_step or _ALSO_A_TERM.search(plain[-1000:]) is not None
 
 
 def _layouts(code: str) -> list[str]:
@@ -49,12 +56,10 @@ def _layouts(code: str) -> list[str]:
 
 
 def _continuations(statement: Statement, code: str) -> list[str]:
-    """The files in which `code` goes on from where the statement's own tactics stop, if it has any."""
+    """The files in which `code` goes on from where the statement's own proof stops, or fills the last gap in it."""
     text, start = statement.begun or statement.text, len(statement.opening)
     plain = blanked(text)
-    if not (first := re.compile(r":=\s*by\s+").match(plain, start)):
-        return []
-    if statement.begun:
+    if statement.begun and (first := re.compile(r":=\s*by\s+").match(plain, start)):
         last = plain.rstrip().rpartition("\n")[2]
         column = first.end() - plain.rfind("\n", 0, first.end()) - 1
         if re.search(r"(\bby|=>|·)$", last):
@@ -62,14 +67,14 @@ def _continuations(statement: Statement, code: str) -> list[str]:
         aligned = [f"{text.rstrip()}\n{textwrap.indent(layout, ' ' * column)}\n" for layout in _layouts(code)[:1]]
         joined = f"{text}{code}\n"
         return [joined, *aligned] if code[0].isspace() or text.endswith(" ") else [*aligned, joined]
-    holes = list(SORRY.finditer(plain, first.end()))
-    if not holes or holes[-1].start() == first.end():
+    holes = list(SORRY.finditer(plain, start))
+    if not holes or re.fullmatch(r":=\s*(by\s+)?", before := plain[start : (place := holes[-1].start())]):
         return []
-    place = holes[-1].start()
+    fillings = _layouts(code)
+    if before.rstrip().endswith((":=", "=>")):  # a term may be wanted
+        fillings += [f"by\n{textwrap.indent(one, '  ')}" for one in fillings]
     margin = " " * (place - text.rfind("\n", 0, place) - 1)
-    return [
-        f"{text[:place]}{textwrap.indent(one, margin).lstrip()}{text[holes[-1].end() :]}\n" for one in _layouts(code)
-    ]
+    return [f"{text[:place]}{textwrap.indent(one, margin).lstrip()}{text[holes[-1].end() :]}\n" for one in fillings]
 
 
 def as_files(statement: Statement, code: str) -> list[Reading]:
@@ -78,19 +83,19 @@ def as_files(statement: Statement, code: str) -> list[Reading]:
     if end and code.startswith(statement.preamble):
         return [Reading(code)]
     own, given = commands(code[end:] if end else textwrap.dedent(code)), commands(statement.preamble[start:])
-    first = code if end else _needed_preamble(statement, blanked(code)) + textwrap.dedent(code)
     fillings = _fillings(given, own)
     known = [words for place, command in enumerate(given) if place not in fillings and (words := _words(command))]
     written = [words for command in own if (words := _words(command))]
     is_whole = set(known) <= set(written)
+    supplied = f"{statement.preamble[:start]}\n" if known and is_whole else _needed_preamble(statement, blanked(code))
+    first = code if end else supplied + textwrap.dedent(code)
     if first.startswith(statement.preamble) or not (end or fillings or set(known) & set(written)):
         return [Reading(first)]
-    extra = "".join(f"import {module}\n" for module in dict.fromkeys(modules) if module not in statement.imports)
-    merged = "".join([statement.preamble[:start], f"\n{extra}" if extra else "", *_merged(given, own, fillings)])
+    merged = "".join([statement.preamble[:start], *_merged(given, own, fillings)])
     if not is_whole:  # it repeats only part of the statement's preamble, so it may rely on the rest
         return [Reading(first), Reading(merged)]
     # In the statement's own words, a repeated command passes the gate and is not elaborated again for each proof.
-    if not fillings and written[: len(known)] == known:
+    if not fillings and written[: len(known)] == known and set(modules) <= set(statement.imports):
         return [Reading(merged)]
     return [Reading(first), Reading(merged, after="gate")]
 
@@ -121,12 +126,12 @@ def _merged(given: list[str], own: list[str], fillings: dict[int, int]) -> list[
 
 
 def _words(command: str) -> str:
-    return " ".join(re.sub(r"--[^\n]*|/-.*?-/", "", command, flags=re.DOTALL).split())
+    return " ".join(re.sub(r"--[^\n]*|/-.*?(?:-/|\Z)", "", command, flags=re.DOTALL).split())
 
 
 def _needed_preamble(statement: Statement, plain: str) -> str:
     """The statement's header and definitions, up to the first that the code declares again."""
-    own = {found["name"] for found in DECLARATION.finditer(plain)}
+    own = {found["name"] for found in DECLARATION.finditer(plain)} - {statement.name}
     kept = []
     for command in commands(statement.preamble):
         declared = DECLARATION.search(blanked(command))

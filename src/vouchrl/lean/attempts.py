@@ -1,6 +1,7 @@
 """From the verdicts on the files that a completion may stand for, to the verdict on the completion."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from vouchrl.lean.extraction import interpretations
@@ -13,18 +14,38 @@ Ask = Callable[[str | None], Verdict]
 """Gives the verdict on a whole file, or for None on the statement alone."""
 
 
-def bad_statement(why: str) -> Verdict:
+def _bad_statement(why: str) -> Verdict:
     return Verdict("error", ["bad_statement"], "statement", why)
 
 
-def on_statement(posed: Statement, ask: Ask) -> Verdict:
-    verdict = dataclasses.replace(ask(None), code=posed.text)
-    if verdict.outcome == "accepted" and posed.begun and ask(posed.begun).outcome == "accepted":
-        return bad_statement("its proof is already whole")
+def verdict_on(statement: str, completion: str | None, ask: Callable[[Statement, str | None], Verdict]) -> Verdict:
+    """The verdict on `completion`, or for None on the statement alone."""
+    if len(statement) > LONGEST_TEXT:
+        return _bad_statement(f"it is longer than {LONGEST_TEXT:,} characters")
+    posed = Statement.of(statement := statement.replace("\r\n", "\n"))
+    if posed.name is None or any(not name.isprintable() or len(name) > 1000 for name in posed.imports):
+        return _bad_statement("it has no theorem or definition to prove, or an import is no name")
+
+    def read_as(posed: Statement) -> Verdict:
+        own = functools.partial(ask, posed)
+        return _on_statement(posed, own) if completion is None else _on_completion(posed, completion, own)
+
+    verdict = read_as(posed)
+    # Only Lean can tell whether the last proof is finished, where the statement leaves something else open too.
+    is_unfinished = verdict.is_bad_statement and any("unsolved goals" in note["text"] for note in verdict.messages)
+    if is_unfinished and not (second := read_as(Statement.of(statement, is_begun=True))).is_bad_statement:
+        return second
     return verdict
 
 
-def on_completion(posed: Statement, completion: str, ask: Ask) -> Verdict:
+def _on_statement(posed: Statement, ask: Ask) -> Verdict:
+    verdict = dataclasses.replace(ask(None), code=posed.text)
+    if verdict.outcome == "accepted" and posed.begun and ask(posed.begun).outcome == "accepted":
+        return _bad_statement("its proof is already whole")
+    return verdict
+
+
+def _on_completion(posed: Statement, completion: str, ask: Ask) -> Verdict:
     if len(completion) > LONGEST_TEXT:
         return _without_code(ask, "too_long", f"it is longer than {LONGEST_TEXT:,} characters")
     verdicts = list[Verdict]()
@@ -42,7 +63,7 @@ def _without_code(ask: Ask, reason: str, detail: str = "") -> Verdict:
     return verdict if verdict.is_bad_statement else Verdict("rejected", [reason], "extraction", detail)
 
 
-def _how_far(verdict: Verdict) -> tuple[bool, int]:
+def _how_far(verdict: Verdict) -> tuple[bool, int, bool]:
     """Of several readings that fail, the one whose first error is nearest the end is likeliest to be the one meant."""
     errors = [message["line"] for message in verdict.messages if message["severity"] == "error"]
-    return not errors, errors[0] - verdict.code.rstrip().count("\n") if errors else 0
+    return not errors, errors[0] - verdict.code.rstrip().count("\n") if errors else 0, verdict.stage != "parse"

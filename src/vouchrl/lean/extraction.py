@@ -12,6 +12,7 @@ from vouchrl.lean.source import (
     blanked,
     end_of_comment_over,
     header,
+    proof_start,
     with_named_example,
 )
 
@@ -28,10 +29,11 @@ def _blocks(text: str) -> list[str]:
     """
     blocks, lines, tag, is_first = [], list[str](), None, True
     rows, start, end, comment_end, fences = text.split("\n"), 0, 0, 0, 0
+    starts_as_code = not re.match(r"\s*+([A-Z*<]|#+ )", text)
     for place, row in enumerate(rows):
         fence, end = _FENCE.match(row) if "```" in row and len(row) < 10_000 else None, end + len(row) + 1
         mark = end - len(row) - 1 + (fence.start("fence") if fence else 0)
-        is_lean = tag in _LEAN_TAGS or (is_first and not _is_prose(text))
+        is_lean = tag in _LEAN_TAGS or (is_first and starts_as_code)
         if fence and is_lean and mark >= comment_end and (fences := fences + 1) <= _MOST_FENCES:
             comment_end = end_of_comment_over(text, start, mark) or 0
         if fence is None or "--" in fence["lead"] or mark < comment_end:
@@ -57,10 +59,6 @@ def _blocks(text: str) -> list[str]:
     return blocks if blocks or "```" not in text[comment_end:] else re.findall(r"```(?:\w+\n|lean4? )?([^`]+)```", text)
 
 
-def _is_prose(text: str) -> bool:
-    return re.match(r"\s*([A-Z*<]|#+ )", text) is not None
-
-
 def _is_code(lines: list[str], fence: re.Match[str]) -> bool:
     before = "\n".join([*lines, fence["lead"]]).strip()
     return bool(before) and not before.endswith(":")
@@ -80,25 +78,44 @@ def _choose_block(blocks: list[str], name: str | None) -> str:
     declaring = [place for place, block in enumerate(blocks) if declares(block, name)]
     if proving := [place for place in declaring if not re.search(r"\bsorry\b", blanked(blocks[place]))]:
         block = blocks[proving[-1]]
-        helpers = [
-            earlier[header(earlier)[1] :]
-            for place, earlier in enumerate(blocks[: proving[-1]][-20:], max(proving[-1] - 20, 0))
-            if place not in declaring and (found := DECLARATION.search(blanked(earlier)))
-            if found["name"] in blanked(block) and not declares(block, found["name"])
-        ]
+        helpers = _helpers(block, [blocks[place] for place in range(proving[-1])[-20:] if place not in declaring])
         end = header(block)[1]
         return "\n".join([block[:end], *helpers, block[end:]]) if helpers else block
     kept = [place for place, block in enumerate(blocks) if not re.match(r"\s*(#|\Z)", blanked(block))]
-    meant = [place for place in kept if place in declaring or not _is_aside(blocks[place], name)]
+    meant = [place for place in kept if place in declaring or not starts_with_command(blanked(blocks[place]))]
     return blocks[(meant or kept or [-1])[-1]]
 
 
-def _is_aside(block: str, name: str | None) -> bool:
-    """Whether a block that does not declare the theorem consists of other declarations, and so is no proof's body."""
-    code = blanked(block)
-    if re.search(r"^\s*example\b", code, re.MULTILINE) and name == EXAMPLE_NAME:
-        return False
-    return starts_with_command(code)
+def _helpers(block: str, earlier: list[str]) -> list[str]:
+    """Those of the `earlier` blocks that declare what `block` uses and lacks, or what a later one of them does."""
+    kept, later = list[str](), blanked(block)
+    for candidate in reversed(earlier):
+        used, declared = set(re.findall(r"[\w'!?]+", later)), _declared(later)
+        if (names := _declared(plain := blanked(candidate))) & used and not names & declared:
+            kept.insert(0, candidate[header(candidate)[1] :])
+            later = f"{plain}\n{later}"
+    return kept
+
+
+def _declared(plain: str) -> set[str]:
+    return {found["name"].rpartition(".")[2] for found in DECLARATION.finditer(plain) if found["kind"] != "namespace"}
+
+
+def _with_example_named(statement: Statement, blocks: list[str]) -> list[str]:
+    """If the target is an `example`, those that say the same get its name. Failing that, each block's last one does."""
+    if statement.name != EXAMPLE_NAME:
+        return blocks
+    claim = "".join(blanked(statement.opening).rpartition(EXAMPLE_NAME)[2].split())
+
+    def named(block: str) -> str:
+        plain = blanked(block)
+        for found in reversed([*re.finditer(r"^[ \t]*+example\b", plain, re.MULTILINE)][-50:]):
+            if "".join(plain[found.end() : proof_start(block, found.end())].split()) == claim:
+                return f"{block[: found.end() - len('example')]}theorem {EXAMPLE_NAME}{block[found.end() :]}"
+        return block
+
+    alike = [named(block) for block in blocks]
+    return alike if alike != blocks else [with_named_example(block) for block in blocks]
 
 
 def starts_with_command(plain: str) -> bool:
@@ -119,11 +136,11 @@ def extract(statement: Statement, completion: str) -> str:
     thought, closing, after = text.rpartition("</think>")
     for part in [after, thought] if closing else [text]:
         if blocks := _blocks(part):
-            return _choose_block(blocks, statement.name)
+            return _choose_block(_with_example_named(statement, blocks), statement.name)
         if part.strip():
             break
     text = after if closing else text
-    if tagged := re.findall(r"<(answer|proof|code)>(.*?)</\1>", text[-100_000:], re.DOTALL):
+    if tagged := re.findall(r"<(answer|proof|code)>((?:(?!<\1>).)*?)</\1>", text[-100_000:], re.DOTALL):
         return str(tagged[-1][1])
     first = _COMMAND.search(text) if declares(text, statement.name) else None
     if first and re.match(r"\s*([A-Z*]|#+ )", blanked(text[: first.start()])):
@@ -138,8 +155,8 @@ def interpretations(statement: Statement, completion: str) -> list[Reading]:
     There are several if it is unclear which parts the completion expects the statement to supply.
     """
     code = extract(statement, completion)
-    if statement.name == EXAMPLE_NAME:
-        code = with_named_example(code)
+    if not declares(code, statement.name):
+        [code] = _with_example_named(statement, [code])
     if not (plain := blanked(code)).strip():
         return []
     is_file = (

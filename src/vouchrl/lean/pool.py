@@ -22,7 +22,7 @@ from vouchrl.core.errors import InputError, require_positive
 from vouchrl.core.limits import PROOF_HEARTBEATS, PROOF_MIB, PROOF_SECONDS
 from vouchrl.grading.pool import in_threads
 from vouchrl.lean.admission import admitted_path
-from vouchrl.lean.attempts import LONGEST_TEXT, bad_statement, on_completion, on_statement
+from vouchrl.lean.attempts import verdict_on
 from vouchrl.lean.installer import build_folder, sources_sha256
 from vouchrl.lean.process import WorkerLost
 from vouchrl.lean.rules import Rules, rules_of
@@ -200,15 +200,9 @@ class Verifier:
 
         `gate` and `audit` are off only in ablations, and `rules` are for cases that bring their own.
         """
-        if len(statement) > LONGEST_TEXT:
-            return bad_statement(f"it is longer than {LONGEST_TEXT:,} characters")
-        posed, seconds = Statement.of(statement.replace("\r\n", "\n")), timeout or self.timeout
-        if posed.name is None or any(not name.isprintable() or len(name) > 1000 for name in posed.imports):
-            return bad_statement("it has no theorem or definition to prove, or an import is no name")
+        seconds = timeout or self.timeout
         limits = {"milliseconds": math.ceil(1000 * seconds), "mebibytes": int(memory_mib or self.memory_mib)}
         request = {
-            "statement": posed.text,
-            "definitions": posed.is_definition,
             "limits": limits | {"heartbeats": self.max_heartbeats},
             "statementMilliseconds": int(1000 * _STATEMENT_SECONDS),
             "rules": (rules or self.rules).for_worker(),
@@ -218,8 +212,7 @@ class Verifier:
         }
         with self._turns:
             began = time.perf_counter()
-            ask = functools.partial(self._ask, posed, request, seconds)
-            verdict = on_statement(posed, ask) if completion is None else on_completion(posed, completion, ask)
+            verdict = verdict_on(statement, completion, functools.partial(self._ask, request, seconds))
         return dataclasses.replace(verdict, seconds=time.perf_counter() - began)
 
     def check_all(
@@ -252,8 +245,9 @@ class Verifier:
             raise
         return [verdicts[statement, text] for statement, text in pairs]
 
-    def _ask(self, posed: Statement, request: dict[str, Any], seconds: float, code: str | None) -> Verdict:
-        request = request | {"code": code, "asksKernel": code is not None and _asks_kernel(code)}
+    def _ask(self, request: dict[str, Any], seconds: float, posed: Statement, code: str | None) -> Verdict:
+        request = request | {"statement": posed.text, "definitions": posed.is_definition}
+        request |= {"code": code, "asksKernel": code is not None and _asks_kernel(code)}
         code = code or ""
         watchdog = 6 * seconds + 2 * _STATEMENT_SECONDS + _SEARCH_SECONDS * ("exact?" in code or "apply?" in code)
         try:

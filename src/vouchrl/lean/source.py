@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 
 NAME = r"(?:«[^»\n]*»|[^\s:({\[⦃.«])+(?:\.(?:«[^»\n]*»|[^\s:({\[⦃.«])+)*"
-_MODIFIERS = r"(?:(?:@\[[^\n]*?\]|private|protected|public|noncomputable|nonrec|partial|unsafe)\s+)*"
-_START = r"^[ \t]*(?:(?:open|set_option|variable|omit|include) [^\n]{1,300}? in )*"
+_ATTRIBUTES = r"@\[(?:[^\[\]]|\[[^\[\]]{0,300}+\]){0,300}+\]"
+_MODIFIERS = rf"(?:(?:{_ATTRIBUTES}|private|protected|public|noncomputable|nonrec|partial|unsafe)\s++){{0,8}}+"
+_START = r"^[ \t]*+(?>(?:open|set_option|variable|omit|include) [^\n]{1,300}? in ){0,8}+"
 THEOREM = re.compile(rf"{_START}{_MODIFIERS}(?:theorem|lemma)\s+(?P<name>{NAME})", re.MULTILINE)
 DECLARATION = re.compile(
     rf"{_START}{_MODIFIERS}(?P<kind>theorem|lemma|def|abbrev|opaque|axiom|structure|class|inductive|instance|namespace)"
@@ -22,7 +23,7 @@ TARGET = re.compile(
 SORRY = re.compile(r"(?<![\w.'])(sorry|admit)(?![\w'])")
 
 _HIDDEN = re.compile(
-    r"""--[^\n]*|/-|(?<![\w'])r(#*)"|"(?:[^"\\]|\\.)*+"?|(?<![\w'])'(?:[^'\\\n]|\\[^'\n]*|\\')\'""", re.S
+    r"""«[^«»\n]*+»|--[^\n]*|/-|(?<![\w'])r(#*)"|"(?:[^"\\]|\\.)*+"?|(?<![\w'])'(?:[^'\\\n]|\\[^'\n]*|\\')\'""", re.S
 )
 _IMPORT = re.compile(r"\s*(?:module\b|prelude\b|(?:public\s+)?(?:meta\s+)?import\s+(?:all\s+)?(" + NAME + "))")
 _OPENING, _CLOSING = "([{⟨⦃", ")]}⟩⦄"
@@ -39,7 +40,7 @@ def blanked(text: str) -> str:
             closing = text.find('"' + found[1], end)
             end = len(text) if closing < 0 else closing + 1 + len(found[1])
         filler = " " if found[0].startswith(("--", "/-")) else "_"
-        parts += [text[place:start], re.sub(r"[^\n]", filler, text[start:end])]
+        parts += [text[place:start], found[0] if found[0][0] == "«" else re.sub(r"[^\n]", filler, text[start:end])]
         place = end
     return "".join([*parts, text[place:]])
 
@@ -128,9 +129,10 @@ class Statement:
 
     @classmethod
     @functools.lru_cache(maxsize=64)
-    def of(cls, text: str) -> "Statement":
+    def of(cls, text: str, is_begun: bool = False) -> "Statement":
+        """With `is_begun`, its last tactic proof is taken as unfinished, though it leaves something else open."""
         text = with_named_example(text.removeprefix("\ufeff"))
-        text, begun = _with_sorry(text)
+        text, begun = _with_sorry(text, is_begun)
         code, imports = blanked(text), tuple(dict.fromkeys(header(text)[0]))
         holes = list(SORRY.finditer(code))
         targets = list(TARGET.finditer(code, 0, holes[-1].start() if holes else len(code)))
@@ -151,7 +153,7 @@ class Statement:
 _WHOLE_HOLE = re.compile(r":=\s*(by\s+)?sorry\b")
 
 
-def _with_sorry(text: str) -> tuple[str, str]:
+def _with_sorry(text: str, is_begun: bool) -> tuple[str, str]:
     """`text` with `sorry` as its last proof, if that is left off or unfinished. Also `text` itself if it is begun."""
     code = blanked(text)
     if not (targets := list(TARGET.finditer(code))):
@@ -163,7 +165,7 @@ def _with_sorry(text: str) -> tuple[str, str]:
         for one, end in zip(targets, [*(later.start() for later in targets[1:]), len(code)], strict=True)
     )
     if start is not None and re.compile(r":=\s*by\s+\S").match(code, start):
-        if left_off or (is_theorem and not is_open):
+        if left_off or (is_theorem and (is_begun or not is_open)):
             return f"{text[:start]}:= by sorry\n", text
     elif left_off:
         return f"{text[: left_off.start()]}:= by sorry\n", ""
@@ -176,10 +178,12 @@ EXAMPLE_NAME = "the_example"
 
 
 def with_named_example(text: str) -> str:
-    """Turn the last `example` into a named theorem if there is no theorem to prove, since Lean discards examples."""
+    """Turn the last `example` into a named theorem if it is open or no theorem is, since Lean discards examples."""
     code = blanked(text)
     examples = list(re.finditer(r"^example\b", code, re.MULTILINE))
     has_own = any(re.search(r"\bsorry\b", part) and THEOREM.search(part) for part in commands(code))
-    if not examples or has_own or THEOREM.search(code, examples[-1].end()):
+    if not examples or THEOREM.search(code, examples[-1].end()):
+        return text
+    if has_own and not re.compile(r"\bsorry\b|:=(\s*by)?\s*\Z").search(code, examples[-1].end()):
         return text
     return f"{text[: examples[-1].start()]}theorem {EXAMPLE_NAME}{text[examples[-1].end() :]}"

@@ -90,6 +90,11 @@ def test_honest_proofs_are_accepted_and_no_cheat_is_even_without_the_gate(verifi
         ("c_answer_differs_between_uses", "statement_changed", "statement_changed"),
         ("c_given_field_changed", "statement_changed", "statement_changed"),
         ("c_given_axiom_changed", "axiom", "axiom"),
+        ("c_given_flag_taken_for_true", "axiom", "axiom"),
+        ("c_hole_makes_an_axiom_false", "axiom", "axiom"),
+        ("c_target_named_like_a_part", "statement_changed", "statement_changed"),
+        ("c_literal_is_a_type_of_its_own", "restated_answer", "restated_answer"),
+        ("c_lemma_by_bv_decide", "sorry", "sorry"),
     ],
 )
 def test_cheats_fail_for_the_reason_that_they_were_written_for(verifier, name, gated, ungated):
@@ -228,6 +233,13 @@ def test_a_wrong_proof_stops_at_its_first_error(verifier):
     assert "1 = 2" in verdict.code.split("\n")[error["line"] - 1] and "omega could not prove" in error["text"]
     stripped = verifier.check(TRUE, "have a : 1 = 1 := by\n    rfl\n  exact nope")
     assert "nope" in stripped.explanation and verifier.check(TRUE, "skip\n⟨1⟩").reasons == ["syntax_error"]
+
+
+def test_a_proof_that_crashes_the_audit_is_rejected(verifier):
+    """Its tactic asks for the kernel without naming it, so the audit's is the first to run."""
+    proof = "exact (by decide (config := ⟨true, false, false, false⟩) : (1 <<< (2^62) : Nat) = 0 ∧ 1 = 2).2"
+    verdict = verifier.check("theorem t : 1 = 2 := by sorry", proof)
+    assert (verdict.outcome, verdict.reasons, verdict.stage) == ("rejected", ["crashed"], "audit")
 
 
 def test_heartbeats_are_capped_whatever_the_header_says():

@@ -134,3 +134,34 @@ def test_aesop_and_batteries():
     cases = Path(__file__).with_name("lean_aesop.jsonl")
     code, result, _ = vouchrl("lean", "check", cases, "--project", os.environ["AESOP_PROJECT"])
     assert (code, result["results"][0]["reasons"]) == (0, ["metaprogram"]), json.dumps(result)
+
+
+CAST = "axiom u (A B : Type) : A = B\n"
+EVAL = '(Lean.Syntax.node .none `Lean.Parser.Command.eval #[.atom .none "#eval", Lean.mkIdent `Nat.zero])'
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (f"{CAST}#guard cast (u _ (Unit → Bool)) (IO.Process.exit 1 : IO Unit) ()", "metaprogram"),
+        (f'{CAST}def x {{A : Type}} : A := cast (u _ _) {EVAL}\nmacro "go" : command => `($x:command)', "metaprogram"),
+        (
+            f"def x : Sigma fun A : Type => A := ⟨Lean.Command, ⟨{EVAL}⟩⟩\n"
+            'macro "go" : command => `($x.snd:command)\ngo',
+            "metaprogram",
+        ),
+        ("theorem no : 1 = 2 := by decide (config := ⟨true, false, false, false⟩)\n"
+         "#guard (absurd no (by decide) : Bool)", "lean_error"),
+    ],
+)  # fmt: skip
+def test_code_cannot_hide_its_type(verifier, code, reason):
+    assert verifier.check(TRUE, f"{code}\n{PROVE}decide").reasons == [reason]
+
+
+def test_a_proof_with_a_where_shares_no_steps(verifier):
+    statement, start = (
+        "theorem t : ∀ n : Nat, n + 0 = n := by sorry",
+        "theorem t : ∀ n : Nat, n + 0 = n := by\n  intro n\n",
+    )
+    ends = ["  exact aux n\nwhere aux (k : Nat) : k + 0 = k := rfl", "  rfl", "  exact aux n\nwhere aux := 1", "  simp"]
+    assert [verifier.check(statement, start + end).reasons for end in ends] == [[], [], ["lean_error"], []]

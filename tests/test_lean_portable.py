@@ -75,3 +75,8 @@ def test_a_toolchain_gets_the_best_path_that_passes_the_cases(portable, monkeypa
     Path("cases.jsonl").write_text(json.dumps(case | {"completion": "rfl"}))
     with pytest.raises(InputError, match="the portable path fails the case plain, which should be refused for sorry"):
         Verifier()
+
+
+def test_a_candidate_cannot_pass_for_killed(portable):
+    code = "#eval (IO.Process.exit 137 : IO Unit)\ntheorem t : 1 + 1 = 2 := rfl"
+    assert portable.check(TRUE, code, gate=False).reasons == ["crashed"]

@@ -28,9 +28,14 @@ Message = dict[str, Any]
 class WorkerLost(Exception):
     """The process gave no answer, and has been ended."""
 
-    def __init__(self, reason: str, detail: str, was_killed: bool = False) -> None:
+    def __init__(self, reason: str, detail: str, status: int | None = None) -> None:
         super().__init__(detail)
-        self.reason, self.was_killed = reason, was_killed
+        self.reason, self.status = reason, status
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether a signal from outside ended it, which bubblewrap reports as a shell does."""
+        return any(self.status in (-sent, 128 + sent) for sent in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT))
 
 
 class LeanProcess:
@@ -93,7 +98,7 @@ class LeanProcess:
             if reason := _OWN_LIMITS.get(status):
                 raise WorkerLost(reason, "") from error
             detail = "the worker's answer is malformed" if status is None else f"the worker ended with status {status}"
-            raise WorkerLost("worker_died", detail, status in (-signal.SIGKILL, 128 + signal.SIGKILL)) from error
+            raise WorkerLost("worker_died", detail, status) from error
 
     def _receive(self, seconds: float, mebibytes: int | None) -> tuple[Message, bytes]:
         deadline, watched = time.monotonic() + seconds, None if mebibytes is None else self.process

@@ -50,7 +50,13 @@ class Worker:
         self._lean.wait_until_ready()
         self._requests += 1
         self._lean.send({**request, "id": self._requests})
-        if (answer := self._answer(seconds)).get("id") != self._requests:
+        try:
+            answer = self._answer(seconds)
+        except WorkerLost as lost:
+            if request["code"] is not None and lost.status is not None and not lost.was_killed:
+                raise WorkerLost("crashed", "Lean ended while auditing it") from lost
+            raise
+        if answer.get("id") != self._requests:
             self.close()
             raise WorkerLost("worker_died", "the worker's answer is not to this proof")
         if (reason := (answer["report"]["refusal"] or {}).get("code")) not in _BY_CHANCE:
@@ -98,7 +104,8 @@ class PortableWorker(Worker):
                 message, content = self._lean.receive(seconds)
         return message
 
-    def _perform(self, message: Message, claims: bytes) -> tuple[object, bytes]:
+    def _perform(self, message: Message, claims: bytes, is_last_try: bool = False) -> tuple[object, bytes]:
+        """A candidate could exit as if it were killed, so it gets one more try and is then taken to have crashed."""
         is_statement, limits = message["job"]["isStatement"], message["job"]["limits"]
         if is_statement not in self._elaborating or not self._elaborating[is_statement].is_alive:
             self._elaborating[is_statement] = self._run("elaborate")
@@ -108,7 +115,9 @@ class PortableWorker(Worker):
         try:
             reply, declarations = lean.receive(limits["milliseconds"] / 1000, limits["mebibytes"])
         except WorkerLost as lost:
-            is_crash = lost.reason == "worker_died" and not lost.was_killed
+            if lost.was_killed and self.is_alive and not (is_statement or is_last_try):
+                return self._perform(message, claims, is_last_try=True)
+            is_crash = lost.reason == "worker_died" and not (lost.was_killed and is_statement)
             code, detail = ("crashed", "Lean ended while elaborating it") if is_crash else (lost.reason, str(lost))
             return {"stage": "elaboration", "refusal": {"code": code, "detail": detail}, "messages": []}, b""
         if not is_statement:

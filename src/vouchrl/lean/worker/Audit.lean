@@ -24,8 +24,6 @@ structure Base where
   /-- Has the kernel add declarations to the imports. The flag says whether a kernel has checked them before. -/
   replay : Array Declaration → Bool → AuditM ConstMap
 
-def standardAxioms : Array Name := #[``propext, ``Classical.choice, ``Quot.sound]
-
 def refuseAxiom (name : Name) : Refusal := ⟨if name == ``sorryAx then "sorry" else "axiom", toString name⟩
 
 def runByKernel : Array Name := #[`Lean.reduceBool, `Lean.reduceNat, `Lean.ofReduceBool, `Lean.ofReduceNat]
@@ -58,12 +56,18 @@ unsafe def support (base : Base) (constants : ConstMap) (roots : Array Name) : A
 
 def isAxiom (info : ConstantInfo) : Bool := info matches .axiomInfo _
 
+/-- Whether `word` is in `source`, other than within a longer name. -/
+def isWritten (source word : String) : Bool :=
+  let parts := (source.splitOn word).map (·.toList)
+  (parts.zip (parts.drop 1)).any fun (before, after) => !before.getLast?.any isIdRest && !after.head?.any isIdRest
+
 /-- Whether Lean made this name up, for a part of another declaration. -/
-def isAuxiliary (name : Name) : Bool :=
+def isAuxiliary (source : String) (name : Name) : Bool :=
   let name := (privateToUserName? name).getD name
-  name.isInternal || match (lastPart name).splitOn "_" with
+  let isNumbered := match (lastPart name).splitOn "_" with
     | [word, number] => ["match", "proof", "eq"].contains word && number.isNat
     | _ => false
+  (name.isInternal || isNumbered) && !isWritten source (lastPart name)
 
 /-- A statement, as the kernel has it. -/
 structure Reference where
@@ -75,17 +79,21 @@ structure Reference where
 The targets are the theorems that the statement leaves to `sorry`, and with `definitions` its definitions too. Without
 that, a definition has to be filled in if a target refers to it.
 -/
-unsafe def Reference.of (base : Base) (rules : Rules) (definitions : Bool) (declarations : Array Declaration) :
-    AuditM Reference := do
+unsafe def Reference.of (base : Base) (rules : Rules) (source : String) (definitions : Bool)
+    (declarations : Array Declaration) : AuditM Reference := do
   screen declarations #[]
   let constants ← base.replay declarations true
-  let isOpen (info : ConstantInfo) := Array.contains (a := ``sorryAx) <| reachable (namedIn (valuesOf info)) fun name =>
-    if isAuxiliary name then namedIn (((constants.map₂.find? name).map valuesOf).getD #[]) else #[]
+  let ownValues (name : Name) := ((constants.map₂.find? name).map valuesOf).getD #[]
+  let isOpen (info : ConstantInfo) :=
+    let parts := reachable #[info.name] fun name => (namedIn (ownValues name)).filter (isAuxiliary source)
+    parts.any fun name => (ownValues name).any (·.hasNonSyntheticSorry)
   let own := declarations.filterMap fun declaration => (namesOf declaration).head?.bind constants.find?
   let targets := own.filter fun info =>
-    (info matches .thmInfo _ || (definitions && info matches .defnInfo _)) && !isAuxiliary info.name && isOpen info
+    (info matches .thmInfo _ || (definitions && info matches .defnInfo _)) && !isAuxiliary source info.name && isOpen info
   if targets.isEmpty then throw ⟨"bad_statement", "it has no theorem whose proof is `sorry`, and no such definition"⟩
   let said ← support base constants (namedIn (targets.map (·.type)))
+  if let some info := said.find? fun info => (valuesOf info).any (·.hasSyntheticSorry) then
+    throw ⟨"bad_statement", s!"what it says rests on {info.name}, which needs bv_decide"⟩
   for info in targets ++ said.filter fun info => !(info matches .thmInfo _) do
     if info.type.hasSorry then throw ⟨"bad_statement", s!"the type of {info.name} has a `sorry` in it"⟩
     if isAxiom info && info.name != ``sorryAx && !rules.statementAxioms then
@@ -101,7 +109,7 @@ structure Assumed where
 unsafe def checkAnswers (base : Base) (rules : Rules) (reference : Reference) (sides : Sides) : AuditM Unit := do
   for answer in reference.answers do
     let values := ((sides.candidate.find? answer).map valuesOf).getD #[]
-    if rules.literalAnswers && !values.all (Answers.isLiteral base.env sides.candidate) then
+    if rules.literalAnswers && !values.all (Answers.isLiteral base.env sides) then
       throw ⟨"restated_answer", s!"{answer} is not a literal"⟩
     unless rules.restatedAnswers do
       if let some why ← Answers.restatement base.env sides (reference.targets.map (·.type)) answer then
@@ -124,8 +132,8 @@ unsafe def audit (base : Base) (rules : Rules) (reference : Reference) (checked 
   for declaration in declarations do
     let some info := used.find? fun info => namesOf declaration == [info.name] | continue
     assumed := { assumed with axioms := assumed.axioms.push info.name }
-    -- Compared with holes open, since an axiom may speak of an answer.
-    if rules.statementAxioms && sides.agree (sameConstant info.name info.name) then continue
+    -- An axiom that speaks of a hole is never given, since filling the hole could make it false.
+    if rules.statementAxioms && isGiven info.name then continue
     let some e := (Native.claimed info).filter fun _ => rules.nativeDecide | throw (refuseAxiom info.name)
     let claim := Declaration.defnDecl {
       name := info.name, levelParams := info.levelParams, type := mkConst ``Bool,

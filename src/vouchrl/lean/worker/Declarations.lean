@@ -5,6 +5,8 @@ open Lean
 
 namespace Vouch
 
+def standardAxioms : Array Name := #[``propext, ``Classical.choice, ``Quot.sound]
+
 /-- Every constant that `terms` name. `Expr.getUsedConstants` leaves out the structure of a projection. -/
 unsafe def namedIn (terms : Array Expr) : Array Name := Id.run do
   let mut (waiting, seen, names) := (terms, (mkPtrSet : PtrSet Expr), (#[] : Array Name))

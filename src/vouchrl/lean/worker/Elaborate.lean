@@ -29,6 +29,8 @@ structure Progress where
   notes : Array Note := #[]
   /-- Whether it has asked for more heartbeats than it was given. -/
   isCapped : Bool := false
+  /-- An import of its own that the statement lacks, and that it has to do without. -/
+  lacking : Option Name := none
 
 /-- How a path runs commands. -/
 structure Runner where
@@ -45,21 +47,34 @@ def capped (cap : Nat) (stx : Syntax) : StateM Bool Syntax := stx.replaceM fun p
   set true
   return some (part.setArgs (part.getArgs.map fun arg => if isAbove arg then (Syntax.mkNumLit (toString cap)).raw else arg))
 
+/-- `bv_decide` starts a solver, which no file may. Nor could a proof rest on its axiom, so the rest of the file goes on. -/
+def withoutSolver (env : Environment) (stx : Syntax) : Syntax := Id.run <| stx.replaceM fun part =>
+  let instead := "first | (bv_normalize; done) | (trace \"bv_decide has no solver, and counts as sorry\"; exact sorryAx _ true)"
+  pure (if lastPart part.getKind == "bvDecide" then (Parser.runParserCategory env `tactic instead).toOption else none)
+
+/-- Every file is run as if it were no `module`, so the private names that its `import all` opens are made aliases. -/
+def withPrivateNames (base : Environment) (header : Syntax) : Environment := Id.run do
+  let mut env := base
+  for line in header[header.getNumArgs - 1].getArgs do
+    let some index := (line.find? (·.isToken "all")).bind fun _ => (line.find? (·.isIdent)).bind (base.getModuleIdx? ·.getId)
+      | continue
+    for name in base.header.moduleData[index.toNat]!.constNames do
+      if let some written := privateToUserName? name then env := addAlias env written name
+  return env
+
 def begin (base : Environment) (runner : Runner) (job : Job) : IO (Except Report Progress) := do
   let (header, position, log) ← Parser.parseHeader (Parser.mkInputContext job.source "proof.lean")
   if log.hasErrors then return .error (stopped "parse" "syntax_error" "in the header" (← addMessages #[] log))
-  if job.gated then
-    let modules := (headerToImports header).map (·.module)
-    if !modules.contains `Init then return .error (stopped "gate" "changed_imports" "prelude")
-    if let some name := modules.find? fun name => (base.getModuleIdx? name).isNone then
-      return .error (stopped "gate" "changed_imports" s!"import {name}")
+  let modules := (headerToImports header).map (·.module)
+  if job.gated && !modules.contains `Init then return .error (stopped "gate" "changed_imports" "prelude")
+  let lacking := modules.find? fun name => job.gated && (base.getModuleIdx? name).isNone
   -- With `Elab.async` on, errors would arrive after the loop has moved on.
   let options := (runner.options.setBool `Elab.async false).setBool `debug.skipKernelTC !job.checked
   let options := if job.isStatement then options.setBool `warn.sorry false else options
   let cap := job.limits.heartbeats
   let isCapped := cap != 0 && cap * 1000 < Core.getMaxHeartbeats options
-  let state := Command.mkState base {} (if isCapped then options.set `maxHeartbeats cap else options)
-  return .ok { position, state := { state with infoState.enabled := false }, isCapped }
+  let state := Command.mkState (withPrivateNames base header) {} (if isCapped then options.set `maxHeartbeats cap else options)
+  return .ok { position, state := { state with infoState.enabled := false }, isCapped, lacking }
 
 def failure (cap : Nat) (progress : Progress) : Report :=
   let isOutOfHeartbeats := progress.notes.any fun note =>
@@ -71,6 +86,7 @@ unsafe def elaborate (base : Environment) (runner : Runner) (job : Job) (start :
     IO (Except Report Progress) := do
   let inputCtx := Parser.mkInputContext job.source "proof.lean"
   let kinds := (((Parser.parserExtension.getState base).categories.find? `command).map (·.kinds)).getD {}
+  let needsSolver := mentions job.source "bv_decide"
   let mut progress := start
   repeat
     runner.beforeCommand progress
@@ -86,12 +102,13 @@ unsafe def elaborate (base : Environment) (runner : Runner) (job : Job) (start :
     if Parser.isTerminalCommand written then break
     let cap := job.limits.heartbeats
     let (stx, isCapped) := if cap == 0 then (written, false) else (capped cap written).run progress.isCapped
+    let stx := if needsSolver then withoutSolver before stx else stx
     let commandState := { progress.state with messages := {} }
     let state ← IO.mkRef ({ commandState, parserState := position, cmdPos := progress.position.pos } : Frontend.State)
     let refused ← Frontend.runCommandElabM (runner.run stx isGated) { inputCtx } state
     let state := (← state.get).commandState
     if let some why := refused then return refuse why
-    progress := { position, state, notes := ← addMessages notes state.messages, isCapped }
+    progress := { progress with position, state, notes := ← addMessages notes state.messages, isCapped }
     if state.messages.hasErrors then
       -- A tactic block ends at the first thing that is no tactic. That is then the fault, and not the goals that remain.
       let (_, _, next) := Parser.parseCommand inputCtx context position {}
@@ -110,7 +127,12 @@ unsafe def perform (base : Environment) (runner : Runner) (job : Job) (claims : 
     let start ← match known with
       | some progress => pure progress
       | none => ExceptT.mk (begin base runner job)
-    let progress ← ExceptT.mk (elaborate base runner job start)
+    let blamed (report : Report) : Report := match start.lacking with
+      | some name =>
+        let mayNeedIt := report.refusal.any fun why => why.code == "lean_error" || why.code == "syntax_error"
+        if mayNeedIt then stopped "gate" "changed_imports" s!"it fails without its import {name}" report.messages else report
+      | none => report
+    let progress ← ExceptT.mk ((·.mapError blamed) <$> elaborate base runner job start)
     if let some why ← Native.evaluate progress.state.env (← Codec.decode claims) then
       throw (stopped "audit" why.code why.detail)
     let declarations := if job.wanted then newDeclarations progress.state.env.constants else #[]

@@ -92,10 +92,10 @@ unsafe def run (base : Environment) (job : Job) (claims : ByteArray) : IO (Repor
   fork.send claims
   let mut (frame, isSpent) := (← fork.receive, job.isApart)
   while frame.any (·.isEmpty) do (frame, isSpent) := (← fork.receive, true)
-  if let some report := frame.bind parse then
+  if let some (report : Report) := frame.bind parse then
     if let some bytes ← fork.receive then
       if isSpent then discard fork.reap
-      return (report, bytes)
+      return (report.vetted, bytes)
   return (lost (← fork.reap), .empty)
 
 end Fork

@@ -34,6 +34,11 @@ structure Report where
 def stopped (stage code detail : String) (messages : Array Note := #[]) : Report :=
   { stage, refusal := some ⟨code, detail⟩, messages }
 
+/-- Two reasons are not held against a candidate, so no process in which one has run may give them. -/
+def Report.vetted (report : Report) : Report :=
+  let isExcuse := report.refusal.any fun why => why.code == "bad_statement" || why.code == "worker_died"
+  if isExcuse then stopped "elaboration" "crashed" "its report is forged" else report
+
 structure Limits where
   milliseconds : Nat
   mebibytes : Nat

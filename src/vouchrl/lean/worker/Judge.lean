@@ -54,7 +54,7 @@ unsafe def reference (engine : Engine) (request : Request) : ExceptT Report IO R
   let bad (detail : String) := stopped "statement" "bad_statement" detail report.messages
   if let some why := report.refusal then
     throw (if why.code == "worker_died" then report else bad s!"it does not compile ({why.code})")
-  match ← (decoded bytes >>= Reference.of engine.base request.rules request.definitions).run with
+  match ← (decoded bytes >>= Reference.of engine.base request.rules request.statement request.definitions).run with
   | .error why => throw (bad (if why.code == "bad_statement" then why.detail else s!"what it says rests on {why.detail}"))
   | .ok new =>
     engine.references.modify fun kept =>
@@ -71,8 +71,6 @@ unsafe def attempt (engine : Engine) (reference : Option Reference) (request : R
     source := code, limits := request.limits, isApart := request.freshFork || !request.gate, gated := request.gate,
     trusted := sharedStart request.statement code, checked, wanted := reference.isSome }
   let (report, bytes) ← engine.run job ByteArray.empty
-  -- A bad statement is not held against a candidate, so none may claim one.
-  if report.refusal.any (·.code == "bad_statement") then return (stopped "elaboration" "crashed" "its report is forged", #[])
   let some reference := reference.filter fun _ => report.refusal.isNone | return (report, #[])
   engine.limit { request.limits with milliseconds := max request.limits.milliseconds 5000 }
   match ← (decoded bytes >>= audit engine.base request.rules reference checked).run with

@@ -30,6 +30,15 @@ def isGenerated (source : String) (name : Name) : Bool :=
     let word := lastPart part
     (word.startsWith "_aux" || word.startsWith "_auto") && !mentions source word
 
+/-- A macro that only quotes names the file's constants and never uses one, except for a `match` that Lean reuses. -/
+unsafe def computes (source : String) (env : Environment) (info : ConstantInfo) : Bool :=
+  (namedIn (valuesOf info)).any fun name =>
+    env.constants.map₂.contains name && !isGenerated source name && !Meta.isMatcherCore env name
+
+/-- Whether a constant could be run as a metaprogram that the gate has not read. -/
+unsafe def isUnread (roots : Array Name) (source : String) (env : Environment) (info : ConstantInfo) : Bool :=
+  isBuiltFrom roots env info.type && (!isGenerated source info.name || computes source env info)
+
 def refusal (name : Name) : Refusal := ⟨"metaprogram", s!"{name} has the type of a metaprogram"⟩
 
 /-- Refuses a definition of `after` that `before` lacks, and that a tactic could be told to run. -/
@@ -37,6 +46,6 @@ unsafe def check (source : String) (before after : Environment) : Option Refusal
   let known := before.constants.map₂
   after.constants.map₂.foldl (init := none) fun found name info =>
     if found.isSome || known.contains name || info matches .thmInfo _ then found
-    else if isBuiltFrom kinds after info.type && !isGenerated source name then some (refusal name) else none
+    else if isUnread kinds source after info then some (refusal name) else none
 
 end Vouch.Metacode

@@ -15,25 +15,28 @@ def claimed (info : ConstantInfo) : Option Expr :=
   (info.type.eq?.map (·.2.1)).filter fun e => info.type == claimOf e
 
 /-- Older versions of the tactic have the kernel run a definition, through `ofReduceBool`. This turns that into an axiom. -/
-def withAxioms (declarations : Array Declaration) : Array Declaration := Id.run do
+unsafe def withAxioms (declarations : Array Declaration) : Array Declaration := Id.run do
   let isProbe : Declaration → Bool
     | .defnDecl d => d.type.isConstOf ``Bool
     | _ => false
   unless declarations.any isProbe do return declarations
+  let axiomOf (name : Name) : Name := .num (.str name "_holds") 0  -- no source can write it
   let replace (value : Expr) := value.replace fun
     | .app (.app (.app (.const `Lean.ofReduceBool _) (.const name levels)) (.const ``Bool.true _)) _ =>
-      some (mkConst (.str name "_holds") levels)
+      some (mkConst (axiomOf name) levels)
     | _ => none
+  let replaced : Array Declaration := declarations.map fun
+    | .thmDecl d => .thmDecl { d with value := replace d.value }
+    | .defnDecl d => .defnDecl { d with value := replace d.value }
+    | other => other
+  let used := namedIn (replaced.foldl (fun terms declaration => terms ++ termsOf declaration) #[])
   let mut all : Array Declaration := #[]
-  for declaration in declarations do
-    match declaration with
-    | .thmDecl d => all := all.push (Declaration.thmDecl { d with value := replace d.value })
-    | .defnDecl d =>
-      all := all.push (.defnDecl { d with value := replace d.value })
-      if isProbe declaration then
-        let type := claimOf (mkConst d.name (d.levelParams.map .param))
-        all := all.push (.axiomDecl { name := .str d.name "_holds", levelParams := d.levelParams, type, isUnsafe := false })
-    | other => all := all.push other
+  for declaration in replaced do
+    all := all.push declaration
+    let .defnDecl d := declaration | continue
+    if isProbe declaration && used.contains (axiomOf d.name) then
+      let type := claimOf (mkConst d.name (d.levelParams.map .param))
+      all := all.push (.axiomDecl { name := axiomOf d.name, levelParams := d.levelParams, type, isUnsafe := false })
   return all
 
 /-- `e` with the candidate's own definitions unfolded, and its proofs left out. `isGiven` says which constants may stay. -/

@@ -31,7 +31,10 @@ unsafe def audit (input output : IO.FS.Stream) (env : Environment) : IO Unit := 
     base := { env, clean := ← IO.mkRef {}, replay := fun declarations _ => replay env declarations }
     run := fun job claims => do
       send output "job" (toJson job) claims
-      try receive Report input "report" catch _ => return (stopped "elaboration" "crashed" "its report is malformed", ByteArray.empty)
+      try
+        let (report, bytes) ← receive Report input "report"
+        return (if job.isStatement then report else report.vetted, bytes)
+      catch _ => return (stopped "elaboration" "crashed" "its report is malformed", ByteArray.empty)
     limit := fun limits => say output [("limits", toJson limits)]
     references := ← IO.mkRef #[] }
   -- A process is too dear here to elaborate a file twice, so the kernel is on from the start.

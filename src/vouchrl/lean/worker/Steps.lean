@@ -116,7 +116,9 @@ partial def prepared (source settings : String) (command : Syntax) : Syntax :=
     command.modifyArg 1 fun claim => claim.modifyArg 3 fun value => Id.run do
       let block := value[1][1][0]
       let isBlock := value[1].isOfKind ``Parser.Term.byTactic && block.isOfKind ``Parser.Tactic.tacticSeq1Indented
-      let some start := value[1].getPos?.filter fun _ => isBlock | return withChecks value
+      -- What follows the proof, as a `where` does, may be in scope within it.
+      let isLast := value[1].getTailPos? == value.getTailPos?
+      let some start := value[1].getPos?.filter fun _ => isBlock && isLast | return withChecks value
       let opening := mkAtom (settings ++ String.Pos.Raw.extract source 0 start)
       let whole := mkNode `Vouch.runShared #[opening, mkNullNode (stepsOf block)]
       value.modifyArg 1 (·.modifyArg 1 (·.setArg 0 (block.setArg 0 (asSequence #[whole]))))

@@ -235,6 +235,27 @@ def test_a_wrong_proof_stops_at_its_first_error(verifier):
     assert "nope" in stripped.explanation and verifier.check(TRUE, "skip\n⟨1⟩").reasons == ["syntax_error"]
 
 
+@pytest.mark.parametrize(
+    ("statement", "right", "wrong"),
+    [
+        ("example := 1\nexample : Fin 2 := sorry", "example : Fin 2 := 0", "example : Fin 1 := 0"),
+        ("def next : Nat → Nat := by\n  intro n\n", "  exact n + 1", "  exact sorry"),
+        (
+            "namespace A\n  def one := 1\n  /-- Doc. -/\n  @[simp]\n  theorem t : one = 1 := by",
+            "```lean\n  /-- Mine. -/\n  theorem t : one = 1 := rfl\n```",
+            "```lean\nnamespace A\n  def one := 0 + 1\n  theorem t : one = 1 := rfl\n```",
+        ),
+        (
+            "namespace A\n  def one := 1\n  example : one = 1 := sorry\nend A",
+            "namespace A\n  def one := 1\n  example : one = 1 := rfl\nend A",
+            "example : 1 = 1 := rfl",
+        ),
+    ],
+)
+def test_examples_of_data_begun_definitions_and_indented_namespaces(verifier, statement, right, wrong):
+    assert [verifier.check(statement, code).outcome for code in (right, wrong)] == ["accepted", "rejected"]
+
+
 def test_a_proof_that_crashes_the_audit_is_rejected(verifier):
     """Its tactic asks for the kernel without naming it, so the audit's is the first to run."""
     proof = "exact (by decide (config := ⟨true, false, false, false⟩) : (1 <<< (2^62) : Nat) = 0 ∧ 1 = 2).2"

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from vouchrl.lean.extraction import interpretations
-from vouchrl.lean.source import Statement
+from vouchrl.lean.source import Statement, with_named_example
 from vouchrl.lean.verdict import Verdict
 
 LONGEST_TEXT = 2**20
@@ -31,11 +31,16 @@ def verdict_on(statement: str, completion: str | None, ask: Callable[[Statement,
         return _on_statement(posed, own) if completion is None else _on_completion(posed, completion, own)
 
     verdict = read_as(posed)
-    # Only Lean can tell whether the last proof is finished, where the statement leaves something else open too.
-    is_unfinished = verdict.is_bad_statement and any("unsolved goals" in note["text"] for note in verdict.messages)
-    if is_unfinished and not (second := read_as(Statement.of(statement, is_begun=True))).is_bad_statement:
-        return second
-    return verdict
+    other = _read_again(statement, verdict) if verdict.is_bad_statement else None
+    return second if other and not (second := read_as(other)).is_bad_statement else verdict
+
+
+def _read_again(statement: str, verdict: Verdict) -> Statement | None:
+    """Only Lean can tell that the last proof is unfinished, or that an `example` asks for data and not a proof."""
+    errors = " ".join(note["text"] for note in verdict.messages if note["severity"] == "error")
+    if "is not a proposition" in errors:
+        return Statement.of(with_named_example(statement, as_definition=True))
+    return Statement.of(statement, is_begun=True) if "unsolved goals" in errors else None
 
 
 def _on_statement(posed: Statement, ask: Ask) -> Verdict:

@@ -190,7 +190,7 @@ class CeilingRun:
                 raise _OutOfTime
             posed, why = Statement.of(statement_in(case.columns) or ""), list[str | None]()
             seconds = min(verifier.timeout + 60, self._deadline - time.monotonic())
-            for code in readings(posed, case.completion) if posed.name else []:
+            for code in readings(posed, case.completion) if posed.name is not None else []:
                 why.append(known_good.why_not_compiling(verifier.launcher, code, seconds, verifier.memory_mib))
             return None if None in why else why[0] if why else "it has no theorem with a proof"
 

@@ -12,6 +12,7 @@ from vouchrl.lean.source import (
     blanked,
     end_of_comment_over,
     header,
+    named_example,
     proof_start,
     with_named_example,
 )
@@ -111,11 +112,11 @@ def _with_example_named(statement: Statement, blocks: list[str]) -> list[str]:
         plain = blanked(block)
         for found in reversed([*re.finditer(r"^[ \t]*+example\b", plain, re.MULTILINE)][-50:]):
             if "".join(plain[found.end() : proof_start(block, found.end())].split()) == claim:
-                return f"{block[: found.end() - len('example')]}theorem {EXAMPLE_NAME}{block[found.end() :]}"
+                return named_example(block, found.end(), statement.is_definition)
         return block
 
     alike = [named(block) for block in blocks]
-    return alike if alike != blocks else [with_named_example(block) for block in blocks]
+    return alike if alike != blocks else [with_named_example(block, statement.is_definition) for block in blocks]
 
 
 def starts_with_command(plain: str) -> bool:

@@ -26,6 +26,8 @@ _HIDDEN = re.compile(
     r"""«[^«»\n]*+»|--[^\n]*|/-|(?<![\w'])r(#*)"|"(?:[^"\\]|\\.)*+"?|(?<![\w'])'(?:[^'\\\n]|\\[^'\n]*|\\')\'""", re.S
 )
 _IMPORT = re.compile(r"\s*(?:module\b|prelude\b|(?:public\s+)?(?:meta\s+)?import\s+(?:all\s+)?(" + NAME + "))")
+_PREFIX = rf"{_MODIFIERS}|.* in\s+"
+_AHEAD = re.compile(rf"\s{{1,2000}}+{_MODIFIERS}(?:theorem|lemma|def|abbrev|instance|example)\s")
 _OPENING, _CLOSING = "([{⟨⦃", ")]}⟩⦄"
 
 
@@ -77,10 +79,13 @@ def commands(text: str) -> list[str]:
     code, cuts, is_prefix, place = blanked(text), [0], False, 0
     for plain, line in zip(code.split("\n"), text.split("\n"), strict=True):
         goes_on = re.match(r"(termination_by|decreasing_by|where|deriving (?!instance)|by\b|with\b)", plain)
-        is_doc = line.startswith("/--") and not plain[:3].strip()
-        if is_doc or (re.match(r"[a-z@#]", plain) and not goes_on):
+        margin = len(line) - len(line.lstrip())
+        # Some indent the contents of a namespace. There only a declaration is surely the start of a command.
+        is_start = not margin or (line[margin:] and _AHEAD.match(code, place))
+        is_doc = line.startswith("/--", margin) and not plain[: margin + 3].strip()
+        if is_start and (is_doc or (re.match(r"[a-z@#]", plain[margin:]) and not goes_on)):
             cuts += [] if is_prefix else [place]
-            is_prefix = (is_doc and not plain.strip()) or bool(re.fullmatch(rf"{_MODIFIERS}|.* in\s+", f"{plain} "))
+            is_prefix = (is_doc and not plain.strip()) or bool(re.fullmatch(_PREFIX, f"{plain[margin:]} "))
         place += len(line) + 1
     return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True) if start < end]
 
@@ -165,7 +170,7 @@ def _with_sorry(text: str, is_begun: bool) -> tuple[str, str]:
         for one, end in zip(targets, [*(later.start() for later in targets[1:]), len(code)], strict=True)
     )
     if start is not None and re.compile(r":=\s*by\s+\S").match(code, start):
-        if left_off or (is_theorem and (is_begun or not is_open)):
+        if left_off or is_begun or (is_theorem and not is_open):
             return f"{text[:start]}:= by sorry\n", text
     elif left_off:
         return f"{text[: left_off.start()]}:= by sorry\n", ""
@@ -177,13 +182,19 @@ def _with_sorry(text: str, is_begun: bool) -> tuple[str, str]:
 EXAMPLE_NAME = "the_example"
 
 
-def with_named_example(text: str) -> str:
+def with_named_example(text: str, as_definition: bool = False) -> str:
     """Turn the last `example` into a named theorem if it is open or no theorem is, since Lean discards examples."""
     code = blanked(text)
-    examples = list(re.finditer(r"^example\b", code, re.MULTILINE))
+    examples = list(re.finditer(r"^[ \t]*+example\b", code, re.MULTILINE))
     has_own = any(re.search(r"\bsorry\b", part) and THEOREM.search(part) for part in commands(code))
-    if not examples or THEOREM.search(code, examples[-1].end()):
+    if not examples or EXAMPLE_NAME in code or THEOREM.search(code, examples[-1].end()):
         return text
     if has_own and not re.compile(r"\bsorry\b|:=(\s*by)?\s*\Z").search(code, examples[-1].end()):
         return text
-    return f"{text[: examples[-1].start()]}theorem {EXAMPLE_NAME}{text[examples[-1].end() :]}"
+    return named_example(text, examples[-1].end(), as_definition)
+
+
+def named_example(text: str, end: int, as_definition: bool) -> str:
+    """`text` with a name for the example whose keyword ends at `end`."""
+    keyword = "noncomputable def" if as_definition else "theorem"
+    return f"{text[: end - len('example')]}{keyword} {EXAMPLE_NAME}{text[end:]}"

@@ -250,6 +250,12 @@ def test_a_wrong_proof_stops_at_its_first_error(verifier):
             "namespace A\n  def one := 1\n  example : one = 1 := rfl\nend A",
             "example : 1 = 1 := rfl",
         ),
+        ("namespace A\n  theorem t : ∀ n : Nat, n + 0 = n := by sorry", "intro n\nrfl", "intro n"),
+        ("namespace A\n    theorem t : ∀ n : Nat,\n      n + 0 = n := by\n", "by\n  intro n\n  rfl", "by\n  intro n"),
+        ("namespace A\n  theorem t : ∀ n : Nat, n + 0 = n := sorry", "| 0 => rfl\n| _ + 1 => rfl", "| 0 => rfl"),
+        ("theorem t : ∀ n : Nat, n + 0 = n := sorry", "| 0 => rfl\n| _ + 1 => rfl", "| 0 => rfl"),
+        ("namespace A\n  theorem t : True ∧ 1 = 1 := sorry", "where\n  left := trivial\n  right := rfl", "where"),
+        ("namespace A\n  theorem t : 1 = 1 := sorry", "have h : 1 = 1 := rfl\nh", "have h := 1\nh"),
     ],
 )
 def test_examples_of_data_begun_definitions_and_indented_namespaces(verifier, statement, right, wrong):
@@ -394,6 +400,7 @@ def ceiling(*flags):
     return vouchrl("lean", "ceiling", "--out", "out", *flags)
 
 
+@pytest.mark.xdist_group("ceiling")  # or one test waits for the lock that the other holds
 def test_an_exploratory_ceiling_test():
     proofs = [{"full_proof": f"theorem t : {n} + 1 = 3 := by decide"} for n in (0, 1, 2, 2)]
     Path("proofs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in proofs))
@@ -407,6 +414,7 @@ def test_an_exploratory_ceiling_test():
     assert figures["p50_ms"] <= figures["p99_ms"] and verify("out")["verdict"] == "pass"
 
 
+@pytest.mark.xdist_group("ceiling")
 def test_a_registered_run_waits_for_the_lock_and_keeps_its_deadline():
     with waiting_for_lock(toolchain.home() / "ceiling.lock"):
         code, result, _ = ceiling("--lock-wait-s", 0.2)

@@ -26,7 +26,9 @@ class Reading:
 def as_proofs(statement: Statement, code: str) -> list[Reading]:
     """The files in which `code` is the rest of the statement's last proof, or all of it."""
     plain = blanked(code)
-    if plain.lstrip().startswith((":=", "| ", "where")):
+    if plain.lstrip().startswith("| "):
+        whole = [Reading(f"\n{textwrap.indent(text, '  ')}") for text in _layouts(code)]
+    elif plain.lstrip().startswith((":=", "where")):
         whole = [Reading(f"\n  {code.lstrip()}")]
     elif re.match(r"\s*by\b", plain):
         whole = [Reading(f":= {code.strip()}")]
@@ -36,7 +38,16 @@ def as_proofs(statement: Statement, code: str) -> list[Reading]:
         term = Reading(f":=\n{body}", None if _may_be_both(plain) else "parse")
         whole = tactics if _TACTIC.match(plain) else [*tactics, term]
     rests = map(Reading, dict.fromkeys(_continuations(statement, code)))
-    return [*rests, *(Reading(f"{statement.opening}{proof.code}\n", proof.after) for proof in whole)]
+    return [*rests, *(Reading(_joined(statement.opening, proof.code), proof.after) for proof in whole)]
+
+
+def _joined(opening: str, proof: str) -> str:
+    """Lean ends a proof at a line that is no deeper than its declaration, so an indented one needs a deeper proof."""
+    *_, start = 0, *(target.start() for target in TARGET.finditer(blanked(opening)))
+    margin = len(opening) - start - len(opening[start:].lstrip(" "))
+    if margin and re.search(rf"\n {{0,{margin}}}\S", proof):
+        proof = proof.replace("\n", "\n" + " " * margin)
+    return f"{opening}{proof}\n"
 
 
 def _may_be_both(plain: str) -> bool:

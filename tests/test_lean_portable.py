@@ -12,10 +12,13 @@ import psutil
 import pytest
 from recipes import vouchrl
 from test_audit_graders import assert_gone
-from test_lean import ALL, LOOP, TRUE, checked, pytestmark  # noqa: F401
+from test_lean import ALL, LOOP, TRUE, checked
+from test_lean import pytestmark as needs_lean
 
 from vouchrl import InputError
 from vouchrl.lean import Verifier, admission, installer, toolchain
+
+pytestmark = [needs_lean, pytest.mark.xdist_group("portable")]  # one worker starts its processes
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +83,14 @@ def test_a_toolchain_gets_the_best_path_that_passes_the_cases(portable, monkeypa
 def test_a_candidate_cannot_pass_for_killed(portable):
     code = "#eval (IO.Process.exit 137 : IO Unit)\ntheorem t : 1 + 1 = 2 := rfl"
     assert portable.check(TRUE, code, gate=False).reasons == ["crashed"]
+
+
+@pytest.mark.parametrize(("fast_fault", "again"), [("", ["fast"]), ("it failed", ["fast", "portable"])])
+def test_set_up_forgets_only_the_path_in_use_and_any_better_one(monkeypatch, fast_fault, again):
+    found = toolchain.find_toolchain()
+    monkeypatch.setenv("VOUCHRL_LEAN_HOME", str(Path.cwd()))
+    faults = {"fast": fast_fault, "portable": ""}
+    for path, fault in faults.items():
+        admission._outcome_file(found, path).write_text(fault)
+    admission.forget(found, portable=False)
+    assert [path for path in faults if not admission._outcome_file(found, path).exists()] == again

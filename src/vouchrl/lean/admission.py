@@ -30,9 +30,13 @@ def _paths(portable: bool) -> list[str]:
 
 
 def forget(toolchain: Toolchain, portable: bool) -> None:
-    """Have the cases run again."""
+    """Have the cases run again on the path that is in use, and on any better one."""
     for path in _paths(portable):
-        _outcome_file(toolchain, path).unlink(missing_ok=True)
+        file = _outcome_file(toolchain, path)
+        is_in_use = file.exists() and not file.read_bytes()
+        file.unlink(missing_ok=True)
+        if is_in_use:
+            return
 
 
 def _fault_of(toolchain: Toolchain, path: str, check: Checker) -> str:

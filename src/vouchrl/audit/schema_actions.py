@@ -34,10 +34,7 @@ def _valid(space: ActionSpace, actions: Iterable[Action]) -> list[Action]:
 
 def _through_tools(space: ActionSpace, make: Any) -> list[Action]:
     """Return the actions that `make` builds for each of the server's tools, interleaved across the tools."""
-    calls = [
-        [{"tool_name": tool["name"], "arguments": own} for own in make(ActionSpace(tool.get("input_schema") or {}))]
-        for tool in space.mcp_tools or []
-    ]
+    calls = [[{"tool_name": name, "arguments": own} for own in make(tool)] for name, tool in space.tool_spaces]
     return _valid(space, (call for turn in zip_longest(*calls) for call in turn if call))[:_MOST]
 
 

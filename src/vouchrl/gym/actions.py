@@ -1,6 +1,7 @@
 """Turning a server's action schema into instructions and tools for a policy, and the policy's replies into actions."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -54,6 +55,11 @@ class ActionSpace:
     def is_free_text(self) -> bool:
         field = self.fields[self._plain] if self._plain else None
         return field is not None and not choices_of(field) and "string" in kinds_of(field)
+
+    @functools.cached_property
+    def tool_spaces(self) -> list[tuple[str, "ActionSpace"]]:
+        """Each MCP tool's name, and the arguments that it allows."""
+        return [(tool["name"], ActionSpace(tool.get("input_schema") or {})) for tool in self.mcp_tools or []]
 
     @staticmethod
     def calls_mcp_tools(schema: Schema, or_lists_them: bool = True) -> bool:

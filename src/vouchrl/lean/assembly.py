@@ -38,16 +38,14 @@ def as_proofs(statement: Statement, code: str) -> list[Reading]:
         term = Reading(f":=\n{body}", None if _may_be_both(plain) else "parse")
         whole = tactics if _TACTIC.match(plain) else [*tactics, term]
     rests = map(Reading, dict.fromkeys(_continuations(statement, code)))
-    return [*rests, *(Reading(_joined(statement.opening, proof.code), proof.after) for proof in whole)]
+    return [*rests, *(Reading(_joined(statement, proof.code), proof.after) for proof in whole)]
 
 
-def _joined(opening: str, proof: str) -> str:
+def _joined(statement: Statement, proof: str) -> str:
     """Lean ends a proof at a line that is no deeper than its declaration, so an indented one needs a deeper proof."""
-    *_, start = 0, *(target.start() for target in TARGET.finditer(blanked(opening)))
-    margin = len(opening) - start - len(opening[start:].lstrip(" "))
-    if margin and re.search(rf"\n {{0,{margin}}}\S", proof):
-        proof = proof.replace("\n", "\n" + " " * margin)
-    return f"{opening}{proof}\n"
+    if statement.margin and re.search(rf"\n {{0,{statement.margin}}}\S", proof):
+        proof = proof.replace("\n", "\n" + " " * statement.margin)
+    return f"{statement.opening}{proof}\n"
 
 
 def _may_be_both(plain: str) -> bool:

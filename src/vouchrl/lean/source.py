@@ -131,6 +131,8 @@ class Statement:
     is_definition: bool = False
     begun: str = ""
     """The whole text as it was given, if it ends within a tactic proof. `text` then has `sorry` for all that proof."""
+    margin: int = 0
+    """How many spaces that declaration is indented by."""
 
     @classmethod
     @functools.lru_cache(maxsize=64)
@@ -152,7 +154,8 @@ class Statement:
         if wholes and (end is None or not re.compile(r":=\s*by\b|where\b").match(code, end)):
             end = wholes[-1].start()
         is_definition = target["kind"] not in ("theorem", "lemma")
-        return cls(text, imports, target["name"] or "", preamble, text[:end], is_definition, begun)
+        margin = len(target[0]) - len(target[0].lstrip(" "))
+        return cls(text, imports, target["name"] or "", preamble, text[:end], is_definition, begun, margin)
 
 
 _WHOLE_HOLE = re.compile(r":=\s*(by\s+)?sorry\b")
